@@ -1,0 +1,60 @@
+# The system's libraries, and the ones that come inside Python wheels.
+
+find_package(CLI11 REQUIRED)
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+set(FT_WHEELS "" CACHE PATH "The site-packages folder with the wheels of requirements/build.txt")
+if(NOT EXISTS ${FT_WHEELS}/torch/lib/libtorch_cpu.so)
+  message(FATAL_ERROR "FT_WHEELS does not hold the torch wheel; ./dev build installs it")
+endif()
+
+# The programs find the wheels through a `wheels` link beside bin/, in the build tree and in a
+# package alike. DT_RPATH, unlike DT_RUNPATH, also serves the libraries' own dependencies.
+set(wheels ${PROJECT_BINARY_DIR}/wheels)
+file(CREATE_LINK ${FT_WHEELS} ${wheels} SYMBOLIC)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib $ORIGIN/../wheels/torch/lib $ORIGIN/../wheels/pyarrow
+                        $ORIGIN/../wheels/nvidia/cu13/lib $ORIGIN/../wheels/nvidia/cudnn/lib)
+add_link_options(LINKER:--disable-new-dtags)
+
+function(ft_wheel_library target)
+  cmake_parse_arguments(arg "" "" "INCLUDES;LIBRARIES" ${ARGN})
+  list(TRANSFORM arg_LIBRARIES PREPEND ${wheels}/)
+  add_library(${target} INTERFACE IMPORTED)
+  target_include_directories(${target} INTERFACE ${arg_INCLUDES})
+  target_link_libraries(${target} INTERFACE ${arg_LIBRARIES})
+endfunction()
+
+# The torch wheel's include/ has its own fmt and protobuf, which would shadow the system's.
+set(torch_include ${PROJECT_BINARY_DIR}/torch_include)
+file(MAKE_DIRECTORY ${torch_include})
+foreach(folder ATen c10 caffe2 kineto torch)
+  file(CREATE_LINK ${FT_WHEELS}/torch/include/${folder} ${torch_include}/${folder} SYMBOLIC)
+endforeach()
+
+ft_wheel_library(wheel::torch INCLUDES ${torch_include}
+                 LIBRARIES torch/lib/libtorch_cpu.so torch/lib/libc10.so)
+ft_wheel_library(wheel::arrow INCLUDES ${wheels}/pyarrow/include
+                 LIBRARIES pyarrow/libarrow.so.2500 pyarrow/libparquet.so.2500)
+if(FT_CUDA)
+  ft_wheel_library(wheel::cudart INCLUDES ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
+                   LIBRARIES nvidia/cu13/lib/libcudart.so.13)
+  ft_wheel_library(wheel::torch_cuda INCLUDES ${wheels}/nvidia/cu13/include
+                   LIBRARIES torch/lib/libtorch_cuda.so torch/lib/libc10_cuda.so
+                             nvidia/cu13/lib/libcublasLt.so.13)
+  target_link_libraries(wheel::torch_cuda INTERFACE wheel::torch wheel::cudart)
+  ft_wheel_library(wheel::cudnn INCLUDES ${wheels}/nvidia/cudnn/include ${wheels}/include
+                   LIBRARIES nvidia/cudnn/lib/libcudnn.so.9 nvidia/cu13/lib/libnvrtc.so.13)
+endif()

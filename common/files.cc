@@ -1,0 +1,55 @@
+#include "common/files.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "common/errors.h"
+#include "common/mapped_file.h"
+
+namespace ft {
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+void ThrowErrno(const std::string& what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+Descriptor OpenFile(const fs::path& path, int flags, unsigned mode) {
+  const int fd = open(path.c_str(), flags | O_CLOEXEC, mode);
+  if (fd >= 0) return Descriptor(fd);
+  if (errno == ENOENT || errno == EACCES || errno == ENOTDIR || errno == EISDIR) {
+    throw InputError("{}: {}", path.string(), std::generic_category().message(errno));
+  }
+  ThrowErrno(path.string());
+}
+
+std::string ReadFile(const fs::path& path) { return std::string(MappedFile(path).bytes()); }
+
+void WriteAt(const Descriptor& file, std::string_view bytes, int64_t offset, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(file.get(), bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) ThrowErrno("cannot write " + path.string());
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+}
+
+void WriteFileAtomically(const fs::path& path, std::string_view bytes, unsigned mode) {
+  const fs::path partial = fmt::format("{}.{}.partial", path.string(), gettid());
+  WriteAt(OpenFile(partial, O_WRONLY | O_CREAT | O_TRUNC, mode), bytes, 0, path);
+  Sync(partial);
+  fs::rename(partial, path);
+  Sync(fs::absolute(path).parent_path());
+}
+
+void Sync(const fs::path& path) {
+  if (fsync(OpenFile(path, O_RDONLY).get()) != 0) ThrowErrno("cannot sync " + path.string());
+}
+
+}  // namespace ft

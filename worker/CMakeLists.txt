@@ -1,0 +1,7 @@
+add_subdirectory(agent)
+add_subdirectory(hub)
+add_subdirectory(data)
+add_subdirectory(ops)
+add_subdirectory(weights)
+add_subdirectory(model)
+add_subdirectory(train)

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ft/v1/event.pb.h"
+#include "ft/v1/spec.pb.h"
+#include "worker/data/token_rows.h"
+#include "worker/hub/repository.h"
+
+namespace ft::data {
+
+struct DataRequest {
+  // With its defaults filled in and its paths absolute.
+  v1::JobSpec spec;
+  // Holds the model's tokenizer, unless the spec names another or the rows are token ids.
+  std::filesystem::path model_folder;
+  // Ids must be below this. With `init: random` a larger tokenizer raises it.
+  int64_t vocab_size = 0;
+  int64_t context_length = 0;
+  // The day that templates see, as YYYY-MM-DD.
+  std::string date;
+  std::filesystem::path cache_dir;
+  int threads = 1;
+  hub::HubAccess access;
+};
+
+// A job's data, ready to train on.
+struct Dataset {
+  TokenRows train;
+  // Empty if the job has no evaluation.
+  TokenRows eval;
+  // Preference data: row 2i is a chosen reply and row 2i + 1 the rejected one, each with its
+  // prompt.
+  bool paired = false;
+  v1::DataEvent counts;
+  // The size that the model's vocabulary must have.
+  int64_t vocab_size = 0;
+  // The tokens that the rows teach the model to end a reply or document with.
+  std::vector<int32_t> stop_tokens;
+  // The added tokens that the template puts into the rows.
+  std::vector<int32_t> template_tokens;
+  // A hash of the rows' tokens and labels.
+  std::string fingerprint;
+  // Files that make a result load with the tokenizer and template that it was trained with. They
+  // are copied into the result as they are.
+  std::vector<std::filesystem::path> tokenizer_files;
+};
+
+// Tokenises the job's data into the cache, or finds it there. Processes that ask for the same data
+// at once share the work: one does it and the rest wait. Findings go to spdlog's default logger.
+Dataset PrepareDataset(const DataRequest& request);
+
+// The first `count` training rows in file order, with their text.
+std::vector<v1::RowEvent> PreviewRows(const DataRequest& request, const Dataset& dataset,
+                                      int64_t count);
+
+}  // namespace ft::data

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/files.h"
+#include "common/mapped_file.h"
+
+namespace ft::hub {
+
+enum class DataType : uint8_t { kFloat32, kBFloat16, kFloat16, kOther };
+
+struct TensorInfo {
+  std::string name;
+  DataType type = DataType::kOther;
+  std::vector<int64_t> shape;
+};
+
+struct StoredTensor {
+  TensorInfo info;
+  // Row-major, in a mapping that lives as long as its TensorFiles. It may be unaligned.
+  std::string_view bytes;
+  // The file's path, for messages.
+  std::string file;
+};
+
+// The tensors of some safetensors files, by name. Opening checks every header against its file's
+// size and reads no tensor. A damaged or cut-off file is an InputError that names it.
+class TensorFiles {
+ public:
+  explicit TensorFiles(const std::vector<fs::path>& files);
+
+  // A model folder's model.safetensors, or the shards that its index lists.
+  static TensorFiles OfModel(const fs::path& folder);
+
+  // Null if there is none.
+  const StoredTensor* Find(std::string_view name) const;
+  const std::map<std::string, StoredTensor, std::less<>>& tensors() const { return tensors_; }
+
+ private:
+  std::vector<MappedFile> mappings_;
+  std::map<std::string, StoredTensor, std::less<>> tensors_;
+};
+
+// Writes tensors whose names, types and shapes are known beforehand, in pieces and in any order.
+// Several threads or processes may each write their own pieces of the same files.
+class TensorWriter {
+ public:
+  // `<folder>/<stem>.safetensors`, or past `max_file_bytes` numbered shards with an index, as
+  // transformers names them. It never truncates what another writer of the same layout has written.
+  TensorWriter(const fs::path& folder, std::string_view stem,
+               const std::vector<TensorInfo>& tensors, int64_t max_file_bytes = INT64_MAX);
+
+  // `offset` counts bytes from the start of that tensor.
+  void Write(std::string_view name, int64_t offset, std::string_view bytes) const;
+
+  // Flushes what this process wrote to disk.
+  void Finish() const;
+
+ private:
+  struct File {
+    fs::path path;
+    Descriptor descriptor;
+  };
+  struct Place {
+    size_t file;
+    int64_t begin;
+    int64_t size;
+  };
+  std::vector<File> files_;
+  std::map<std::string, Place, std::less<>> places_;
+};
+
+}  // namespace ft::hub
