@@ -1,0 +1,55 @@
+#pragma once
+
+// A job's spec: its YAML form, defaults and validation. All of it is driven by the fields of
+// spec.proto and their rules. Every function throws UsageError for a bad spec.
+
+#include <google/protobuf/generated_enum_reflection.h>
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ft/v1/event.pb.h"
+#include "ft/v1/spec.pb.h"
+
+namespace ft::spec {
+
+// Reads a job.yaml and applies `overrides`, each a KEY=VALUE. The result holds only what was
+// written, and `name`; it is known to pass Resolve. Paths become absolute, from the file's folder
+// or, in an override, from the current one. Hub ids stay ids. Errors name the file and line.
+v1::JobSpec LoadJobFile(const std::filesystem::path& path,
+                        const std::vector<std::string>& overrides = {});
+
+// Applies one KEY=VALUE, where VALUE is YAML. `auto` and `null` clear the key. Paths stay as typed.
+void ApplyOverride(v1::JobSpec& spec, std::string_view assignment);
+
+// Fills in the defaults and checks every rule. Calling it again changes nothing. It leaves unset
+// what depends on the model, data or device: the `auto` keys, `data.max_length`,
+// `optimizer.warmup_steps`, `train.epochs` beside `max_steps`, and with `lora.adapter` the rank and
+// alpha. It never looks at the file system.
+void Resolve(v1::JobSpec& spec);
+
+// The keys that are set, as a job.yaml that loads to the same spec.
+std::string ToYaml(const v1::JobSpec& spec);
+
+// Calls `visit` with each absolute path that the job reads, and with its key, such as "data.train".
+// A path in `data.train` or `data.eval` may be a glob. `output_dir` is not among them.
+void ForEachInputPath(v1::JobSpec& spec,
+                      const std::function<void(std::string_view key, std::string& path)>& visit);
+
+// An enum's value as job.yaml spells it, such as "last_reply". Zero is "auto".
+std::string Spelling(const google::protobuf::EnumValueDescriptor& value);
+
+template <typename Enum>
+std::string Spelling(Enum value) {
+  return Spelling(*google::protobuf::GetEnumDescriptor<Enum>()->FindValueByNumber(value));
+}
+
+// The --json form: one line without its newline, with snake_case names and zero values included.
+std::string ToJson(const google::protobuf::Message& message);
+
+inline std::string EventToJson(const v1::Event& event) { return ToJson(event); }
+
+}  // namespace ft::spec
