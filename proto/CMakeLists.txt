@@ -32,3 +32,4 @@ function(ft_proto_library target)
 endfunction()
 
 ft_proto_library(ft_proto NAMES rules spec event trainer)
+ft_proto_library(ft_api GRPC NAMES jobs DEPS ft_proto PkgConfig::grpc)

@@ -1,0 +1,70 @@
+#include "common/home.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "common/errors.h"
+
+namespace ft {
+namespace {
+
+fs::path DefaultHomeFolder() {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return fs::path(value ? value : "");
+  };
+  if (fs::path home = variable("FT_HOME"); !home.empty()) return home;
+  if (fs::path state = variable("XDG_STATE_HOME"); state.is_absolute()) return state / "finetuned";
+  if (fs::path user = variable("HOME"); !user.empty()) return user / ".local/state/finetuned";
+  throw InputError("neither FT_HOME nor HOME is set, so there is nowhere to keep jobs");
+}
+
+}  // namespace
+
+Home::Home(const fs::path& folder)
+    : folder_(fs::weakly_canonical(fs::absolute(folder.empty() ? DefaultHomeFolder() : folder))) {
+  if (fs::create_directories(folder_)) fs::permissions(folder_, fs::perms::owner_all);
+  // Reaching the socket makes one the owner, so its folder is private even in an open home.
+  const fs::path run = folder_ / "run";
+  fs::create_directory(run);
+  fs::permissions(run, fs::perms::owner_all);
+  run_folder_ = OpenFile(run, O_PATH);
+}
+
+std::string Home::SocketPath() const {
+  // A socket's path holds about 100 bytes, and gRPC reads it as a URI. This one is short and plain
+  // wherever the folder is.
+  return fmt::format("/proc/self/fd/{}/server.sock", run_folder_.get());
+}
+
+bool Home::Listening() const {
+  const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  SocketPath().copy(address.sun_path, sizeof address.sun_path - 1);
+  return connect(probe.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+}
+
+std::optional<Descriptor> TryLock(const fs::path& path) {
+  Descriptor file = OpenFile(path, O_RDWR | O_CREAT, 0600);
+  struct flock lock = {.l_type = F_WRLCK};
+  if (fcntl(file.get(), F_SETLK, &lock) != 0) {
+    if (errno == EACCES || errno == EAGAIN) return std::nullopt;
+    ThrowErrno("locking " + path.string());
+  }
+  fs::resize_file(path, 0);
+  WriteAt(file, fmt::format("{}\n", getpid()), 0, path);
+  return file;
+}
+
+std::optional<pid_t> LockHolder(const fs::path& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct flock lock = {.l_type = F_WRLCK};
+  if (fcntl(file.get(), F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) return std::nullopt;
+  return lock.l_pid;
+}
+
+}  // namespace ft
