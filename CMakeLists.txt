@@ -7,6 +7,7 @@ include(cmake/targets.cmake)
 
 add_subdirectory(common)
 add_subdirectory(proto)
+add_subdirectory(proto/spec)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(kernels)

@@ -1,11 +1,24 @@
 #include "common/text.h"
 
 #include <fmt/format.h>
+#include <utf8proc.h>
 
 #include <array>
 #include <cmath>
 
 namespace ft {
+namespace {
+
+// Removes the first character of `text` and returns its bytes. `code` is -1 for a stray byte.
+std::string_view TakeCharacter(std::string_view& text, int32_t& code) {
+  const auto size =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  const std::string_view bytes = text.substr(0, size > 0 ? size : 1);
+  text.remove_prefix(bytes.size());
+  return bytes;
+}
+
+}  // namespace
 
 std::string FormatBytes(int64_t bytes) {
   if (bytes < 1024) return fmt::format("{} B", bytes);
@@ -25,5 +38,40 @@ std::string FormatDuration(double seconds) {
 }
 
 std::string FormatCount(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
+
+std::string ToLower(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) {
+    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
+  }
+  return lower;
+}
+
+bool IsUtf8(std::string_view text) {
+  int32_t code = 0;
+  while (!text.empty() && code >= 0) TakeCharacter(text, code);
+  return code >= 0;
+}
+
+std::string Printable(std::string_view text, std::string_view keep) {
+  std::string shown;
+  while (!text.empty()) {
+    int32_t code = 0;
+    const std::string_view bytes = TakeCharacter(text, code);
+    const bool reorders = (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+    if (code >= 0 && keep.find(bytes) != std::string_view::npos) {
+      shown += bytes;
+    } else if (code == '\n' || code == '\r' || code == '\t') {
+      shown += code == '\n' ? "\\n" : code == '\r' ? "\\r" : "\\t";
+    } else if (code < 0x20 || code == 0x7F) {
+      shown += fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes[0]));
+    } else if ((code >= 0x80 && code < 0xA0) || reorders) {
+      shown += fmt::format("\\u{:04x}", code);
+    } else {
+      shown += bytes;
+    }
+  }
+  return shown;
+}
 
 }  // namespace ft

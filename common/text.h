@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace ft {
 
@@ -13,5 +14,14 @@ std::string FormatDuration(double seconds);
 
 // "1,234,567".
 std::string FormatCount(int64_t count);
+
+// Changes ASCII letters only.
+std::string ToLower(std::string_view text);
+
+bool IsUtf8(std::string_view text);
+
+// `text` as valid UTF-8 that a terminal shows and does not obey: control characters, marks that
+// reorder text and stray bytes become escapes such as \x1b. Those in `keep` pass.
+std::string Printable(std::string_view text, std::string_view keep = "");
 
 }  // namespace ft

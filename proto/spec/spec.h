@@ -17,10 +17,15 @@
 namespace ft::spec {
 
 // Reads a job.yaml and applies `overrides`, each a KEY=VALUE. The result holds only what was
-// written, and `name`; it is known to pass Resolve. Paths become absolute, from the file's folder
-// or, in an override, from the current one. Hub ids stay ids. Errors name the file and line.
+// written, and `name`; it is known to pass Resolve. Paths become absolute, from the file's folder,
+// and Hub ids stay ids. Errors name the file and line.
 v1::JobSpec LoadJobFile(const std::filesystem::path& path,
                         const std::vector<std::string>& overrides = {});
+
+// The same for a job's text, in YAML or JSON, whose paths stay as typed. `source` names it in
+// errors.
+v1::JobSpec ParseJob(const std::string& text, const std::string& source,
+                     const std::vector<std::string>& overrides = {});
 
 // Applies one KEY=VALUE, where VALUE is YAML. `auto` and `null` clear the key. Paths stay as typed.
 void ApplyOverride(v1::JobSpec& spec, std::string_view assignment);

@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <system_error>
+
+#include "common/files.h"
+#include "common/text.h"
+#include "proto/spec/reader.h"
+#include "proto/spec/spec.h"
+
+namespace ft::spec {
+namespace {
+
+using PathVisitor = std::function<void(std::string_view key, std::string& path)>;
+
+// Every key that names something to read, whether a path or a Hub id.
+void ForEachInput(v1::JobSpec& spec, const PathVisitor& visit) {
+  visit("model", *spec.mutable_model());
+  visit("tokenizer", *spec.mutable_tokenizer());
+  if (spec.has_lora()) visit("lora.adapter", *spec.mutable_lora()->mutable_adapter());
+  if (!spec.has_data()) return;
+  v1::DataSpec& data = *spec.mutable_data();
+  for (auto& source : *data.mutable_train()) visit("data.train", *source.mutable_path());
+  for (auto& source : *data.mutable_eval()) visit("data.eval", *source.mutable_path());
+  if (data.chat_template() != "chatml") visit("data.chat_template", *data.mutable_chat_template());
+}
+
+// `name` or `owner/name`, and not a data file's name.
+bool CouldBeHubId(const std::string& text) {
+  constexpr std::array kDataEndings = {".csv",     ".gz",  ".json", ".jsonl",
+                                       ".parquet", ".tsv", ".txt",  ".ndjson"};
+  const std::string lower = ToLower(text);
+  return lower.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-./") == std::string::npos &&
+         std::ranges::count(text, '/') <= 1 && !text.starts_with('.') && !text.starts_with('/') &&
+         !text.ends_with('/') &&
+         std::ranges::none_of(kDataEndings, [&](const char* end) { return lower.ends_with(end); });
+}
+
+std::string AbsolutePath(const std::string& text, const fs::path& folder) {
+  const char* home = std::getenv("HOME");
+  const bool in_home = home != nullptr && (text == "~" || text.starts_with("~/"));
+  const fs::path path = in_home ? fs::path(home + text.substr(1)) : folder / text;
+  // Dropping `link/..` by its spelling would name another folder than the system opens.
+  fs::path clean;
+  for (const fs::path& part : path) {
+    std::error_code ignored;
+    if (part == ".." && !fs::is_symlink(clean, ignored) && clean.filename() != "..") {
+      clean = clean.parent_path();
+    } else if (!part.empty() && part != ".") {
+      clean /= part;
+    }
+  }
+  return clean;
+}
+
+void MakePathsAbsolute(v1::JobSpec& spec, const fs::path& folder) {
+  ForEachInput(spec, [&](std::string_view key, std::string& text) {
+    if (text.empty()) return;
+    const bool takes_hub_id = key == "model" || key == "data.train" || key == "data.eval";
+    std::string path = AbsolutePath(text, folder);
+    std::error_code ignored;
+    if (!takes_hub_id || !CouldBeHubId(text) || fs::exists(path, ignored)) text = std::move(path);
+  });
+  if (!spec.output_dir().empty()) spec.set_output_dir(AbsolutePath(spec.output_dir(), folder));
+}
+
+// Stops just past the limit, and takes a pipe as well as a file.
+std::string ReadJobText(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(Reader::kMaxBytes + 1, '\0');
+  if (file) file.read(text.data(), std::ssize(text));
+  if (!file.is_open() || file.bad()) {
+    throw UsageError("{}: {}", path.string(), std::generic_category().message(errno));
+  }
+  text.resize(file.gcount());
+  return text;
+}
+
+}  // namespace
+
+v1::JobSpec ParseJob(const std::string& text, const std::string& source,
+                     const std::vector<std::string>& overrides) {
+  v1::JobSpec spec;
+  Reader reader(spec);
+  try {
+    reader.ReadDocument(text, source);
+    for (const std::string& assignment : overrides) reader.ReadOverride(assignment);
+    v1::JobSpec resolved = spec;
+    Resolve(resolved);
+  } catch (const KeyError& error) {
+    throw UsageError("{}: {}", reader.Locate(error.key()), error.what());
+  }
+  return spec;
+}
+
+v1::JobSpec LoadJobFile(const fs::path& path, const std::vector<std::string>& overrides) {
+  v1::JobSpec spec = ParseJob(ReadJobText(path), path, overrides);
+  if (spec.name().empty()) spec.set_name(Printable(path.stem().string()));
+  MakePathsAbsolute(spec, fs::absolute(path).parent_path());
+  return spec;
+}
+
+void ApplyOverride(v1::JobSpec& spec, std::string_view assignment) {
+  Reader(spec).ReadOverride(assignment);
+}
+
+void ForEachInputPath(v1::JobSpec& spec, const PathVisitor& visit) {
+  ForEachInput(spec, [&](std::string_view key, std::string& text) {
+    if (text.starts_with('/')) visit(key, text);
+  });
+}
+
+}  // namespace ft::spec
