@@ -12,20 +12,6 @@
 namespace ft::spec {
 namespace {
 
-using PathVisitor = std::function<void(std::string_view key, std::string& path)>;
-
-// Every key that names something to read, whether a path or a Hub id.
-void ForEachInput(v1::JobSpec& spec, const PathVisitor& visit) {
-  visit("model", *spec.mutable_model());
-  visit("tokenizer", *spec.mutable_tokenizer());
-  if (spec.has_lora()) visit("lora.adapter", *spec.mutable_lora()->mutable_adapter());
-  if (!spec.has_data()) return;
-  v1::DataSpec& data = *spec.mutable_data();
-  for (auto& source : *data.mutable_train()) visit("data.train", *source.mutable_path());
-  for (auto& source : *data.mutable_eval()) visit("data.eval", *source.mutable_path());
-  if (data.chat_template() != "chatml") visit("data.chat_template", *data.mutable_chat_template());
-}
-
 // `name` or `owner/name`, and not a data file's name.
 bool CouldBeHubId(const std::string& text) {
   constexpr std::array kDataEndings = {".csv",     ".gz",  ".json", ".jsonl",
@@ -56,7 +42,6 @@ std::string AbsolutePath(const std::string& text, const fs::path& folder) {
 
 void MakePathsAbsolute(v1::JobSpec& spec, const fs::path& folder) {
   ForEachInput(spec, [&](std::string_view key, std::string& text) {
-    if (text.empty()) return;
     const bool takes_hub_id = key == "model" || key == "data.train" || key == "data.eval";
     std::string path = AbsolutePath(text, folder);
     std::error_code ignored;
@@ -105,10 +90,17 @@ void ApplyOverride(v1::JobSpec& spec, std::string_view assignment) {
   Reader(spec).ReadOverride(assignment);
 }
 
-void ForEachInputPath(v1::JobSpec& spec, const PathVisitor& visit) {
-  ForEachInput(spec, [&](std::string_view key, std::string& text) {
-    if (text.starts_with('/')) visit(key, text);
-  });
+void ForEachInput(v1::JobSpec& spec, const InputVisitor& visit) {
+  const auto offer = [&](std::string_view key, std::string* input) {
+    if (!input->empty()) visit(key, *input);
+  };
+  offer("model", spec.mutable_model());
+  offer("tokenizer", spec.mutable_tokenizer());
+  if (spec.has_lora()) offer("lora.adapter", spec.mutable_lora()->mutable_adapter());
+  v1::DataSpec& data = *spec.mutable_data();
+  for (auto& source : *data.mutable_train()) offer("data.train", source.mutable_path());
+  for (auto& source : *data.mutable_eval()) offer("data.eval", source.mutable_path());
+  if (data.chat_template() != "chatml") offer("data.chat_template", data.mutable_chat_template());
 }
 
 }  // namespace ft::spec

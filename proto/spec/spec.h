@@ -39,10 +39,11 @@ void Resolve(v1::JobSpec& spec);
 // The keys that are set, as a job.yaml that loads to the same spec.
 std::string ToYaml(const v1::JobSpec& spec);
 
-// Calls `visit` with each absolute path that the job reads, and with its key, such as "data.train".
-// A path in `data.train` or `data.eval` may be a glob. `output_dir` is not among them.
-void ForEachInputPath(v1::JobSpec& spec,
-                      const std::function<void(std::string_view key, std::string& path)>& visit);
+using InputVisitor = std::function<void(std::string_view key, std::string& input)>;
+
+// Calls `visit` with each path or Hub id that the job reads, and with its key, such as
+// "data.train". A path in `data.train` or `data.eval` may be a glob.
+void ForEachInput(v1::JobSpec& spec, const InputVisitor& visit);
 
 // An enum's value as job.yaml spells it, such as "last_reply". Zero is "auto".
 std::string Spelling(const google::protobuf::EnumValueDescriptor& value);

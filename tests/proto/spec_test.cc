@@ -178,11 +178,10 @@ TEST(Spec, PathsStartFromTheFileAndHubIdsStay) {
   fs::remove_all(folder);
 
   EXPECT_EQ(spec.name(), "tune");
-  EXPECT_EQ(spec.model(), "org/model");
   EXPECT_EQ(spec.output_dir(), folder / "out");
   std::vector<fs::path> paths;
-  ForEachInputPath(spec, [&](std::string_view, std::string& path) { paths.emplace_back(path); });
-  EXPECT_THAT(paths, testing::ElementsAre(folder / "local/set", folder / "gone/a.jsonl",
+  ForEachInput(spec, [&](std::string_view, std::string& path) { paths.emplace_back(path); });
+  EXPECT_THAT(paths, testing::ElementsAre("org/model", "org/set", folder / "local/set", folder / "gone/a.jsonl",
                                           folder / "x/*", folder / "b.csv"));
 }
 
