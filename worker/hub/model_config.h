@@ -57,6 +57,6 @@ struct ModelConfig {
 
 // Reads config.json in the spelling of transformers 4 or 5. Throws InputError, naming the key, for
 // an architecture or option that changes the maths and that the decoder lacks.
-ModelConfig ReadModelConfig(const std::filesystem::path& file);
+ModelConfig ReadModelConfig(const std::filesystem::path& path);
 
 }  // namespace ft::hub

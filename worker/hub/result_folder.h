@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "worker/hub/model_config.h"
@@ -21,9 +23,21 @@ struct AdapterConfig {
   std::vector<std::string> targets;
   std::string base_model;
   std::string base_revision;
+  // Tokens whose rows of the embedding, and of a head that is not tied to it, the adapter replaces.
+  std::vector<int32_t> embedding_tokens;
+  std::vector<int32_t> head_tokens;
 };
 
-// Reads a folder's adapter_config.json. A PEFT option that we lack is refused by name.
+inline constexpr std::string_view kAdapterFile = "adapter_model.safetensors";
+// The rows for `embedding_tokens` and `head_tokens`, as [tokens, hidden]. Despite their names they
+// are whole rows, not differences.
+inline constexpr std::string_view kEmbeddingRowsTensor =
+    "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta";
+inline constexpr std::string_view kHeadRowsTensor =
+    "base_model.model.lm_head.token_adapter.trainable_tokens_delta";
+
+// Reads a folder's adapter_config.json. The targets are those that its kAdapterFile has tensors
+// for. A PEFT option that we lack is refused by name.
 AdapterConfig ReadAdapterConfig(const fs::path& folder);
 void WriteAdapterConfig(const AdapterConfig& adapter, const fs::path& folder);
 
@@ -35,5 +49,21 @@ void WriteModelConfig(const ModelConfig& config, DataType type, const fs::path& 
 // tokens that end generation.
 void WriteGenerationConfig(const fs::path& base_folder, const std::vector<int32_t>& stop_tokens,
                            const fs::path& folder);
+
+struct ModelCard {
+  std::string name;
+  // A Hub id or a folder. Empty for a model trained from random weights.
+  std::string base_model;
+  std::string base_revision;
+  bool adapter = false;
+  // The job with every default and choice filled in.
+  std::string job_yaml;
+  std::string data_fingerprint;
+  // Labels and values, such as {"Final loss", "0.412"}.
+  std::vector<std::pair<std::string, std::string>> figures;
+};
+
+// Writes README.md.
+void WriteModelCard(const ModelCard& card, const fs::path& folder);
 
 }  // namespace ft::hub

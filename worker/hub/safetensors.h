@@ -20,6 +20,9 @@ struct TensorInfo {
   std::vector<int64_t> shape;
 };
 
+// The size of a tensor whose type is not kOther.
+int64_t ByteCount(const TensorInfo& tensor);
+
 struct StoredTensor {
   TensorInfo info;
   // Row-major, in a mapping that lives as long as its TensorFiles. It may be unaligned.
@@ -27,6 +30,9 @@ struct StoredTensor {
   // The file's path, for messages.
   std::string file;
 };
+
+// The names of the files that a model.safetensors.index.json lists.
+std::vector<std::string> ShardNames(const fs::path& index);
 
 // The tensors of some safetensors files, by name. Opening checks every header against its file's
 // size and reads no tensor. A damaged or cut-off file is an InputError that names it.
@@ -71,6 +77,9 @@ class TensorWriter {
     int64_t begin;
     int64_t size;
   };
+
+  void AddFile(const fs::path& path, std::vector<TensorInfo> tensors);
+
   std::vector<File> files_;
   std::map<std::string, Place, std::less<>> places_;
 };

@@ -1,0 +1,153 @@
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "common/errors.h"
+#include "worker/hub/json_file.h"
+#include "worker/hub/result_folder.h"
+
+namespace ft::hub {
+namespace {
+
+// The keys that are read, or that change nothing once an adapter is saved. PEFT gains options with
+// every release, so any other key that is set is refused.
+constexpr std::array kAdapterKeys = {"auto_mapping",
+                                     "base_model_name_or_path",
+                                     "bias",
+                                     "eva_config",
+                                     "inference_mode",
+                                     "init_lora_weights",
+                                     "layers_pattern",
+                                     "lora_alpha",
+                                     "lora_dropout",
+                                     "megatron_core",
+                                     "peft_type",
+                                     "peft_version",
+                                     "qalora_group_size",
+                                     "r",
+                                     "revision",
+                                     "runtime_config",
+                                     "target_modules",
+                                     "task_type",
+                                     "trainable_token_indices",
+                                     "use_rslora"};
+
+constexpr std::array<std::string_view, 7> kAdaptableLayers = {
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+
+void RefuseOtherAdapters(const Fields& file) {
+  if (file.Text("peft_type") != "LORA") file.Refuse("peft_type", "only LORA is");
+  if (file.Text("task_type", "CAUSAL_LM") != "CAUSAL_LM")
+    file.Refuse("task_type", "only CAUSAL_LM is");
+  if (file.Text("bias", "none") != "none") file.Refuse("bias", "biases stay frozen under LoRA");
+  const Json& init = file.Get("init_lora_weights");
+  if (init.is_string() && init != "gaussian" && init != "eva" && init != "orthogonal") {
+    file.Refuse("init_lora_weights",
+                "it changes the base weights; convert the adapter to plain LoRA");
+  }
+  for (const auto& item : file.json().items()) {
+    // Layer 0 is a choice, though the number is zero.
+    const bool set =
+        file.IsSet(item.key()) || (item.key() == "layers_to_transform" && item.value() == 0);
+    if (set && std::ranges::find(kAdapterKeys, item.key()) == kAdapterKeys.end()) {
+      file.Refuse(item.key(), "merge the adapter with PEFT and name the result as `model`");
+    }
+  }
+}
+
+std::vector<int32_t> ReadTokenList(const Fields& fields, const std::string& key) {
+  std::vector<int32_t> tokens;
+  for (const Json& token : fields.Get(key)) {
+    if (!token.is_number_unsigned() || token > INT32_MAX) fields.Reject(key, "a list of token ids");
+    tokens.push_back(token.get<int32_t>());
+  }
+  return tokens;
+}
+
+void ReadTrainedTokens(const Fields& file, AdapterConfig& adapter) {
+  const std::string key = "trainable_token_indices";
+  if (!file.Get(key).is_object()) {
+    adapter.embedding_tokens = ReadTokenList(file, key);
+    return;
+  }
+  const Fields layers = file.Object(key);
+  for (const auto& item : layers.json().items()) {
+    const bool head = item.key() == "lm_head";
+    if (!head && !item.key().ends_with("embed_tokens")) {
+      layers.Refuse(item.key(), "the layers are embed_tokens and lm_head");
+    }
+    (head ? adapter.head_tokens : adapter.embedding_tokens) = ReadTokenList(layers, item.key());
+  }
+}
+
+// `target_modules` may be a pattern, so the tensors say more exactly what it matched.
+std::vector<std::string> TargetsOfTensors(const fs::path& file) {
+  const TensorFiles files({file});
+  std::set<std::string_view> found;
+  for (const auto& entry : files.tensors()) {
+    const std::string& name = entry.first;
+    if (name == kEmbeddingRowsTensor || name == kHeadRowsTensor) continue;
+    const auto* layer = std::ranges::find_if(kAdaptableLayers, [&](std::string_view target) {
+      return name.ends_with(fmt::format(".{}.lora_A.weight", target)) ||
+             name.ends_with(fmt::format(".{}.lora_B.weight", target));
+    });
+    if (layer == kAdaptableLayers.end()) {
+      throw InputError(
+          "{}: tensor {} is not supported; \"target_modules\" can reach the "
+          "attention and MLP projections only",
+          file.string(), Excerpt(name));
+    }
+    found.insert(*layer);
+  }
+  if (found.empty()) throw InputError("{}: holds no LoRA tensors", file.string());
+  std::vector<std::string> targets;
+  for (const std::string_view layer : kAdaptableLayers) {
+    if (found.contains(layer)) targets.emplace_back(layer);
+  }
+  return targets;
+}
+
+}  // namespace
+
+AdapterConfig ReadAdapterConfig(const fs::path& folder) {
+  const Fields file = Fields::OfFile(folder / "adapter_config.json");
+  RefuseOtherAdapters(file);
+  AdapterConfig adapter{
+      .rank = file.Integer("r", 1, 1024, 8),
+      .alpha = file.Positive("lora_alpha", 8),
+      .dropout = file.Number("lora_dropout", 0),
+      .rank_stabilized = file.Flag("use_rslora"),
+      .targets = TargetsOfTensors(folder / kAdapterFile),
+      .base_model = file.Text("base_model_name_or_path", ""),
+      .base_revision = file.Text("revision", ""),
+  };
+  ReadTrainedTokens(file, adapter);
+  return adapter;
+}
+
+void WriteAdapterConfig(const AdapterConfig& adapter, const fs::path& folder) {
+  // Servers that read adapters expect a whole alpha to be an integer.
+  const auto whole_alpha = static_cast<int64_t>(adapter.alpha);
+  Json file = {
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", adapter.base_model},
+      {"revision", adapter.base_revision.empty() ? Json() : Json(adapter.base_revision)},
+      {"r", adapter.rank},
+      {"lora_alpha", whole_alpha == adapter.alpha ? Json(whole_alpha) : Json(adapter.alpha)},
+      {"lora_dropout", adapter.dropout},
+      {"use_rslora", adapter.rank_stabilized},
+      {"target_modules", adapter.targets},
+      {"bias", "none"},
+      {"fan_in_fan_out", false},
+      {"inference_mode", true},
+  };
+  if (!adapter.embedding_tokens.empty()) {
+    file["trainable_token_indices"]["embed_tokens"] = adapter.embedding_tokens;
+  }
+  if (!adapter.head_tokens.empty())
+    file["trainable_token_indices"]["lm_head"] = adapter.head_tokens;
+  WriteJsonFile(folder / "adapter_config.json", file);
+}
+
+}  // namespace ft::hub

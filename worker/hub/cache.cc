@@ -1,0 +1,179 @@
+#include "worker/hub/cache.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <openssl/evp.h>
+#include <sys/file.h>
+
+#include <array>
+#include <chrono>
+#include <thread>
+
+#include "common/environment.h"
+#include "common/errors.h"
+#include "common/hub_home.h"
+#include "common/mapped_file.h"
+#include "common/sha256.h"
+#include "worker/hub/json_file.h"
+
+namespace ft::hub {
+namespace {
+
+constexpr std::string_view kPublicMark = ".finetuned-public";
+constexpr int kTreeFormat = 1;
+constexpr int kFruitlessTries = 5;
+
+// -1 if there is no such file.
+int64_t SizeOnDisk(const fs::path& file) {
+  std::error_code missing;
+  return static_cast<int64_t>(fs::file_size(file, missing));
+}
+
+fs::path Incomplete(const fs::path& blob) { return blob.string() + ".incomplete"; }
+
+void WriteIfChanged(const fs::path& file, std::string_view text) {
+  if (fs::exists(file) && ReadFile(file) == text) return;
+  fs::create_directories(file.parent_path());
+  WriteFileAtomically(file, text);
+}
+
+bool MatchesHash(std::string_view bytes, const RepoFile& file) {
+  if (!file.sha256.empty()) return Sha256().Update(bytes).Finish() == file.sha256;
+  const std::string object = fmt::format("blob {}{}{}", bytes.size(), '\0', bytes);
+  std::array<unsigned char, 20> digest{};
+  EVP_Digest(object.data(), object.size(), digest.data(), nullptr, EVP_sha1(), nullptr);
+  return fmt::format("{:02x}", fmt::join(digest, "")) == file.git_hash;
+}
+
+// Goes on from the end of `partial`, for as long as tries bring new bytes.
+void Complete(const fs::path& partial, int64_t size,
+              const std::function<void(int64_t, const decltype(HttpRequest::sink)&)>& download,
+              const std::function<void(int64_t)>& on_progress) {
+  const Descriptor out = OpenFile(partial, O_WRONLY | O_CREAT);
+  for (int fruitless = 0; SizeOnDisk(partial) < size;) {
+    const int64_t held = SizeOnDisk(partial);
+    try {
+      download(held, [&](int64_t offset, std::string_view bytes) {
+        const int64_t end = offset + std::ssize(bytes);
+        if (end > size) throw std::runtime_error("the Hub sent more bytes than it lists");
+        WriteAt(out, bytes, offset, partial);
+        on_progress(end);
+      });
+      if (SizeOnDisk(partial) < size) throw NetworkError("the Hub sent fewer bytes than it lists");
+    } catch (const NetworkError&) {
+      fruitless = SizeOnDisk(partial) > held ? 0 : fruitless + 1;
+      if (fruitless == kFruitlessTries) throw;
+      std::this_thread::sleep_for(std::chrono::milliseconds(50 << (2 * fruitless)));
+    }
+  }
+}
+
+}  // namespace
+
+RepoCache::RepoCache(const RepoId& repo) {
+  const fs::path root = fs::absolute(
+      Environment("HF_HUB_CACHE", Environment("HUGGINGFACE_HUB_CACHE", HubHome() / "hub")));
+  std::string name = repo.kind + "s";
+  for (const fs::path& part : fs::path(repo.id)) name += "--" + part.string();
+  folder_ = root / name;
+  locks_ = root / ".locks" / name;
+}
+
+fs::path RepoCache::SnapshotFolder(const std::string& commit) const {
+  return folder_ / "snapshots" / commit;
+}
+
+std::string RepoCache::FindCommit(const std::string& revision) const {
+  const fs::path ref = folder_ / "refs" / revision;
+  const std::string commit =
+      !IsCommit(revision) && fs::is_regular_file(ref) ? ReadFile(ref) : revision;
+  return IsCommit(commit) && fs::is_directory(SnapshotFolder(commit)) ? commit : "";
+}
+
+std::optional<Listing> RepoCache::FindListing(const std::string& commit) const {
+  try {
+    const Fields tree = Fields::OfFile(folder_ / "trees" / (commit + ".json"));
+    tree.Integer("format_version", kTreeFormat, kTreeFormat);
+    const Fields files = tree.Object("files");
+    Listing listing;
+    for (const auto& item : files.json().items()) {
+      const Fields entry = files.Object(item.key());
+      const RepoFile file{entry.Integer("size", 0, INT64_MAX), entry.Text("blob_id"),
+                          entry.Text("lfs_sha256", "")};
+      if (!IsSound(item.key(), file)) return std::nullopt;
+      listing[item.key()] = file;
+    }
+    return listing;
+  } catch (const InputError&) {
+    // Missing, damaged or of another version: the Hub has it.
+    return std::nullopt;
+  }
+}
+
+bool RepoCache::IsPublic() const { return fs::exists(folder_ / kPublicMark); }
+
+void RepoCache::Remember(const std::string& revision, const HubApi::Revision& resolved) const {
+  fs::create_directories(SnapshotFolder(resolved.commit));
+  if (revision != resolved.commit) WriteIfChanged(folder_ / "refs" / revision, resolved.commit);
+  if (resolved.is_public) {
+    WriteIfChanged(folder_ / kPublicMark, "");
+  } else {
+    fs::remove(folder_ / kPublicMark);
+  }
+}
+
+void RepoCache::Remember(const std::string& commit, const Listing& listing) const {
+  Json tree = {{"format_version", kTreeFormat}, {"files", Json::object()}};
+  for (const auto& [path, file] : listing) {
+    Json& entry = tree["files"][path] = {{"size", file.size}, {"blob_id", file.git_hash}};
+    if (!file.sha256.empty()) entry.update({{"lfs_sha256", file.sha256}, {"lfs_size", file.size}});
+  }
+  WriteIfChanged(folder_ / "trees" / (commit + ".json"), tree.dump(1));
+}
+
+bool RepoCache::Has(const std::string& commit, const std::string& path,
+                    const RepoFile& file) const {
+  return SizeOnDisk(SnapshotFolder(commit) / path) == file.size;
+}
+
+int64_t RepoCache::BytesHeld(const RepoFile& file) const {
+  const fs::path blob = folder_ / "blobs" / file.blob();
+  return SizeOnDisk(blob) == file.size ? file.size
+                                       : std::max<int64_t>(SizeOnDisk(Incomplete(blob)), 0);
+}
+
+void RepoCache::Fetch(const HubApi& api, const std::string& commit, const std::string& path,
+                      const RepoFile& file, const std::function<void(int64_t)>& on_progress) const {
+  const fs::path blob = folder_ / "blobs" / file.blob();
+  const fs::path link = SnapshotFolder(commit) / path;
+  for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) {
+    fs::create_directories(folder);
+  }
+  const Descriptor lock = OpenFile(locks_ / (file.blob() + ".lock"), O_RDWR | O_CREAT, 0664);
+  while (flock(lock.get(), LOCK_EX) != 0) {
+    if (errno != EINTR) ThrowErrno("cannot lock " + blob.string());
+  }
+  const fs::path partial = Incomplete(blob);
+  // The second try starts from nothing, in case the first went on from damaged bytes.
+  for (int tries = 0; SizeOnDisk(blob) != file.size; ++tries) {
+    if (tries == 2) {
+      throw std::runtime_error(fmt::format("{}: the download does not match the Hub's hash", path));
+    }
+    Complete(
+        partial, file.size,
+        [&](int64_t offset, const auto& sink) { api.Download(commit, path, offset, sink); },
+        on_progress);
+    if (MatchesHash(MappedFile(partial).bytes(), file)) {
+      Sync(partial);
+      fs::rename(partial, blob);
+    } else {
+      fs::remove(partial);
+    }
+  }
+  on_progress(file.size);
+  if (Has(commit, path, file)) return;
+  fs::remove(link);
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link);
+}
+
+}  // namespace ft::hub

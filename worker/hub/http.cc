@@ -1,0 +1,110 @@
+#include "worker/hub/http.h"
+
+#include <curl/curl.h>
+#include <fmt/core.h>
+
+#include <cctype>
+#include <exception>
+#include <memory>
+
+#include "common/environment.h"
+
+namespace ft::hub {
+namespace {
+
+struct Transfer {
+  const HttpRequest& request;
+  CURL* curl;
+  int64_t received = 0;
+  // Exceptions cannot pass through libcurl.
+  std::exception_ptr failure;
+};
+
+int StatusOf(CURL* curl) {
+  long status = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  return static_cast<int>(status);
+}
+
+size_t OnBody(char* bytes, size_t /*one*/, size_t size, Transfer* transfer) {
+  const HttpResponse response{.status = StatusOf(transfer->curl)};
+  if (!response.ok()) return size;
+  try {
+    const int64_t start = response.status == 206 ? transfer->request.offset : 0;
+    transfer->request.sink(start + transfer->received, {bytes, size});
+    transfer->received += size;
+    return size;
+  } catch (...) {
+    transfer->failure = std::current_exception();
+    return 0;
+  }
+}
+
+size_t OnHeader(char* bytes, size_t /*one*/, size_t size, HttpResponse* response) {
+  const std::string_view line(bytes, size);
+  const auto take = [&](std::string_view name, std::string& value) {
+    if (size < name.size() || curl_strnequal(bytes, std::string(name).c_str(), name.size()) == 0)
+      return;
+    value = line.substr(name.size(), line.find_first_of("\r\n") - name.size());
+  };
+  // Each hop of a redirect starts anew.
+  if (line.starts_with("HTTP/")) *response = {};
+  take("x-error-code: ", response->error_code);
+  take("link: ", response->link);
+  return size;
+}
+
+}  // namespace
+
+HttpResponse HttpGet(const HttpRequest& request) {
+  [[maybe_unused]] static const CURLcode kStarted = curl_global_init(CURL_GLOBAL_DEFAULT);
+  const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
+  CURL* curl = handle.get();
+  Transfer transfer{request, curl};
+  HttpResponse response;
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "finetuned/" FT_VERSION);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+  curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, long{request.timeout_seconds});
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, long{request.timeout_seconds});
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, long{CURL_MAX_READ_SIZE});
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, OnBody);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, OnHeader);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &response);
+  // libcurl leaves these variables to its callers.
+  const std::string certificates = Environment("CURL_CA_BUNDLE", Environment("SSL_CERT_FILE"));
+  if (!certificates.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, certificates.c_str());
+  if (!request.token.empty()) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
+  }
+  if (request.offset > 0)
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+
+  const CURLcode result = curl_easy_perform(curl);
+  if (transfer.failure) std::rethrow_exception(transfer.failure);
+  if (result != CURLE_OK)
+    throw NetworkError(fmt::format("{}: {}", request.url, curl_easy_strerror(result)));
+  response.status = StatusOf(curl);
+  if (response.status == 429 || response.status >= 500) {
+    throw NetworkError(fmt::format("{}: HTTP status {}", request.url, response.status));
+  }
+  return response;
+}
+
+std::string UrlEncode(std::string_view text, std::string_view keep) {
+  std::string encoded;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool plain = std::isalnum(byte) != 0 || keep.find(c) != std::string_view::npos ||
+                       std::string_view("-._~").find(c) != std::string_view::npos;
+    encoded += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
+  }
+  return encoded;
+}
+
+}  // namespace ft::hub

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+
+#include "worker/hub/http.h"
+#include "worker/hub/repo_id.h"
+
+namespace ft::hub {
+
+// One repository on the Hub that HF_ENDPOINT names, as one user sees it. A refusal is an InputError
+// that says what to do, and a Hub that cannot be reached is a NetworkError. Thread-safe.
+class HubApi {
+ public:
+  HubApi(RepoId repo, std::string token);
+
+  struct Revision {
+    std::string commit;
+    // Neither private nor gated.
+    bool is_public = false;
+  };
+  // Throws unless the user may read the repository's files.
+  Revision Resolve(const std::string& revision) const;
+
+  Listing List(const std::string& commit) const;
+
+  void Download(const std::string& commit, const std::string& path, int64_t offset,
+                const decltype(HttpRequest::sink)& sink) const;
+
+ private:
+  // The body of an answer from the API. `next`, if given, gets the URL of the following page.
+  std::string Ask(const std::string& url, std::string* next = nullptr) const;
+  void ThrowIfRefused(const HttpResponse& response, const std::string& url) const;
+
+  RepoId repo_;
+  std::string token_;
+  std::string endpoint_;
+  std::string api_url_;
+};
+
+}  // namespace ft::hub
