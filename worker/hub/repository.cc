@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <future>
 #include <thread>
 
 #include "common/environment.h"
 #include "common/errors.h"
+#include "common/parallel.h"
 #include "common/text.h"
 #include "worker/hub/cache.h"
 #include "worker/hub/hub_api.h"
@@ -20,7 +20,7 @@
 namespace ft::hub {
 namespace {
 
-constexpr size_t kParallelDownloads = 8;
+constexpr int kParallelDownloads = 8;
 
 constexpr std::array<std::string_view, 12> kSmallModelFiles = {
     "config.json",     "generation_config.json",  "tokenizer.json",     "tokenizer_config.json",
@@ -134,24 +134,13 @@ class Checkout {
     int64_t total_bytes = 0;
     for (const auto* file : files) total_bytes += file->second.size;
     std::atomic<int64_t> done_bytes = 0;
-    std::atomic<size_t> next = 0;
-    const auto work = [&] {
-      for (size_t i = next++; i < files.size(); i = next++) {
-        int64_t counted = 0;
-        try {
-          cache_.Fetch(api_, commit_, files[i]->first, files[i]->second, [&](int64_t held) {
-            const int64_t done = done_bytes += held - std::exchange(counted, held);
-            if (progress_) progress_(activity, done, total_bytes);
-          });
-        } catch (...) {
-          next = files.size();
-          throw;
-        }
-      }
-    };
-    std::vector<std::future<void>> threads(std::min(files.size(), kParallelDownloads));
-    for (auto& thread : threads) thread = std::async(std::launch::async, work);
-    for (auto& thread : threads) thread.get();
+    ParallelFor(std::ssize(files), kParallelDownloads, [&](int64_t i) {
+      int64_t counted = 0;
+      cache_.Fetch(api_, commit_, files[i]->first, files[i]->second, [&](int64_t held) {
+        const int64_t done = done_bytes += held - std::exchange(counted, held);
+        if (progress_) progress_(activity, done, total_bytes);
+      });
+    });
   }
 
   [[noreturn]] void ThrowNotCached(std::string_view what) const {

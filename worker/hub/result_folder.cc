@@ -14,6 +14,19 @@ namespace {
 // By DataType.
 constexpr std::array<std::string_view, 3> kTorchTypeNames = {"float32", "bfloat16", "float16"};
 
+// The words of a model card that depend on the kind of result.
+struct CardWords {
+  std::string_view library;
+  std::string_view subject;
+  std::string_view loading;
+};
+constexpr CardWords kModelWords = {
+    "library_name: transformers", "A model",
+    "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM"};
+constexpr CardWords kAdapterWords = {
+    "library_name: peft", "A LoRA adapter",
+    "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM"};
+
 // What transformers falls back on for a model that has no generation_config.json.
 Json GenerationDefaults(const fs::path& base_folder) {
   const Fields config = Fields::OfFile(base_folder / "config.json");
@@ -69,14 +82,13 @@ void WriteGenerationConfig(const fs::path& base_folder, const std::vector<int32_
 }
 
 void WriteModelCard(const ModelCard& card, const fs::path& folder) {
-  std::string text = fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\n",
-                                 card.adapter ? "peft" : "transformers");
+  const CardWords& words = card.adapter ? kAdapterWords : kModelWords;
+  std::string text = fmt::format("---\n{}\npipeline_tag: text-generation\n", words.library);
   // The Hub rejects a card whose base is not one of its ids.
   if (!card.base_revision.empty())
     text += fmt::format("base_model: {}\n", Json(card.base_model).dump());
   text += fmt::format("---\n\n# {}\n\n{} trained with Finetuned {}.\n\n| | |\n| --- | --- |\n",
-                      PlainMarkdown(card.name), card.adapter ? "A LoRA adapter" : "A model",
-                      FT_VERSION);
+                      PlainMarkdown(card.name), words.subject, FT_VERSION);
   const auto add_row = [&](std::string_view label, std::string_view value) {
     if (!value.empty()) text += fmt::format("| {} | {} |\n", label, PlainMarkdown(value));
   };
@@ -85,15 +97,23 @@ void WriteModelCard(const ModelCard& card, const fs::path& folder) {
   add_row("Hash of the tokenised data", card.data_fingerprint);
   for (const auto& [label, value] : card.figures) add_row(label, value);
 
-  text += fmt::format(
-      "\n## Use\n\n```python\nfrom {0} import {1}\n\nmodel = {1}.from_pretrained(folder)\n```\n",
-      card.adapter ? "peft" : "transformers",
-      card.adapter ? "AutoPeftModelForCausalLM" : "AutoModelForCausalLM");
+  text += fmt::format("\n## Use\n\n```python\n{}.from_pretrained(folder)\n```\n", words.loading);
   std::string fence = "```";
   while (card.job_yaml.find(fence) != std::string::npos) fence += '`';
   text += fmt::format("\n## Job\n\n{0}yaml\n{1}{2}{0}\n", fence, card.job_yaml,
                       card.job_yaml.ends_with('\n') ? "" : "\n");
   WriteFileAtomically(folder / "README.md", text);
+}
+
+std::string CardAfterMerging(std::string card) {
+  const auto replace = [&](std::string_view from, std::string_view to) {
+    const size_t place = card.find(from);
+    if (place != std::string::npos) card.replace(place, from.size(), to);
+  };
+  replace(kAdapterWords.library, kModelWords.library);
+  replace(kAdapterWords.subject, "The base model, merged with a LoRA adapter");
+  replace(kAdapterWords.loading, kModelWords.loading);
+  return card;
 }
 
 }  // namespace ft::hub

@@ -66,4 +66,7 @@ struct ModelCard {
 // Writes README.md.
 void WriteModelCard(const ModelCard& card, const fs::path& folder);
 
+// An adapter's README.md, reworded for the model that it is merged into.
+std::string CardAfterMerging(std::string card);
+
 }  // namespace ft::hub

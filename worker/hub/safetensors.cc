@@ -20,6 +20,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr int64_t kMaxStackedExperts = 1 << 12;
 // By DataType.
 constexpr std::array<std::string_view, 3> kStoredTypeNames = {"F32", "BF16", "F16"};
 
@@ -81,6 +82,20 @@ std::vector<StoredTensor> ReadHeader(std::string_view bytes, const std::string& 
   return tensors;
 }
 
+std::vector<fs::path> WeightFilesOf(const fs::path& folder) {
+  if (fs::exists(folder / "model.safetensors")) return {folder / "model.safetensors"};
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (!fs::exists(index)) {
+    throw InputError(
+        "{}: no model.safetensors or model.safetensors.index.json; save the model as safetensors, "
+        "or set `init: random` to train from scratch",
+        folder.string());
+  }
+  std::vector<fs::path> files;
+  for (const std::string& name : ShardNames(index)) files.push_back(folder / name);
+  return files;
+}
+
 // Every writer of a layout writes the same bytes here, so their order does not matter.
 Descriptor CreateShared(const fs::path& path, std::string_view start, int64_t size) {
   Descriptor file = OpenFile(path, O_WRONLY | O_CREAT);
@@ -115,28 +130,51 @@ std::vector<std::string> ShardNames(const fs::path& index) {
 
 TensorFiles::TensorFiles(const std::vector<fs::path>& files) {
   for (const fs::path& file : files) {
-    for (const StoredTensor& tensor : ReadHeader(mappings_.emplace_back(file).bytes(), file)) {
-      const auto [place, added] = tensors_.emplace(tensor.info.name, tensor);
-      if (!added) {
-        throw InputError("{}: tensor {} is also in {}", tensor.file, Excerpt(tensor.info.name),
-                         place->second.file);
-      }
-    }
+    for (const StoredTensor& tensor : ReadHeader(mappings_.emplace_back(file).bytes(), file))
+      Add(tensor);
   }
 }
 
 TensorFiles TensorFiles::OfModel(const fs::path& folder) {
-  if (fs::exists(folder / "model.safetensors")) return TensorFiles({folder / "model.safetensors"});
-  const fs::path index = folder / "model.safetensors.index.json";
-  if (!fs::exists(index)) {
-    throw InputError(
-        "{}: no model.safetensors or model.safetensors.index.json; save the model as safetensors, "
-        "or set `init: random` to train from scratch",
-        folder.string());
+  TensorFiles model(WeightFilesOf(folder));
+  model.UnstackExperts();
+  return model;
+}
+
+void TensorFiles::Add(const StoredTensor& tensor) {
+  const auto [place, added] = tensors_.emplace(tensor.info.name, tensor);
+  if (!added) {
+    throw InputError("{}: tensor {} is also in {}", tensor.file, Excerpt(tensor.info.name),
+                     place->second.file);
   }
-  std::vector<fs::path> files;
-  for (const std::string& name : ShardNames(index)) files.push_back(folder / name);
-  return TensorFiles(files);
+}
+
+void TensorFiles::UnstackExperts() {
+  std::vector<StoredTensor> stacks;
+  for (const auto& [name, tensor] : tensors_) {
+    if (name.ends_with(".experts.gate_up_proj") || name.ends_with(".experts.down_proj"))
+      stacks.push_back(tensor);
+  }
+  for (const StoredTensor& stack : stacks) {
+    const auto& [name, type, shape] = stack.info;
+    // [experts, 2 * width, hidden] with the gate's rows first, or [experts, hidden, width].
+    const auto parts =
+        name.ends_with("down_proj") ? std::vector{"down"} : std::vector{"gate", "up"};
+    if (shape.size() != 3 || type == DataType::kOther || stack.bytes.empty() ||
+        shape[0] > kMaxStackedExperts || shape[1] % parts.size() != 0) {
+      throw InputError("{}: tensor {} is not a stack of experts' weights", stack.file,
+                       Excerpt(name));
+    }
+    const size_t size = stack.bytes.size() / shape[0] / parts.size();
+    for (size_t i = 0; i < shape[0] * parts.size(); ++i) {
+      const std::string piece = fmt::format("{}.{}.{}_proj.weight", name.substr(0, name.rfind('.')),
+                                            i / parts.size(), parts[i % parts.size()]);
+      Add({{piece, type, {shape[1] / std::ssize(parts), shape[2]}},
+           stack.bytes.substr(i * size, size),
+           stack.file});
+    }
+    tensors_.erase(name);
+  }
 }
 
 const StoredTensor* TensorFiles::Find(std::string_view name) const {

@@ -40,7 +40,8 @@ class TensorFiles {
  public:
   explicit TensorFiles(const std::vector<fs::path>& files);
 
-  // A model folder's model.safetensors, or the shards that its index lists.
+  // A model folder's model.safetensors, or the shards that its index lists. Experts appear one by
+  // one, as `experts.J.gate_proj.weight` and so on, even where the files hold them stacked.
   static TensorFiles OfModel(const fs::path& folder);
 
   // Null if there is none.
@@ -48,6 +49,9 @@ class TensorFiles {
   const std::map<std::string, StoredTensor, std::less<>>& tensors() const { return tensors_; }
 
  private:
+  void Add(const StoredTensor& tensor);
+  void UnstackExperts();
+
   std::vector<MappedFile> mappings_;
   std::map<std::string, StoredTensor, std::less<>> tensors_;
 };
