@@ -73,7 +73,7 @@ void WriteGenerationConfig(const fs::path& base_folder, const std::vector<int32_
   // With this mark, transformers may rebuild the settings from config.json.
   file.erase("_from_model_config");
   Json stops = Json::array();
-  for (const Json& token : file["eos_token_id"]) stops.push_back(token);
+  for (const Json& token : file.value("eos_token_id", Json())) stops.push_back(token);
   for (const int32_t token : stop_tokens) {
     if (std::find(stops.begin(), stops.end(), token) == stops.end()) stops.push_back(token);
   }

@@ -1,0 +1,90 @@
+#include "worker/hub/result_folder.h"
+
+#include "common/text.h"
+#include "tests/worker/hub/testing.h"
+
+namespace ft::hub {
+namespace {
+
+// Reads an adapter of one tensor, whose config has the members in `changes`.
+AdapterConfig AdapterWith(const std::string& changes, const std::string& tensor = "q_proj.lora_A") {
+  const TempFolder folder;
+  const TensorWriter writer(folder.path(), "adapter_model",
+                            {{"layer." + tensor + ".weight", DataType::kFloat32, {1, 1}}});
+  folder.Write("adapter_config.json", R"({"peft_type": "LORA", )" + changes + "}");
+  return ReadAdapterConfig(folder.path());
+}
+
+TEST(ResultFolder, TheConfigIsWrittenInTheSpellingThatBothVersionsRead) {
+  ModelConfig config =
+      ConfigWith(R"("model_type": "qwen3_moe", "num_local_experts": 16, "dtype": "float32",
+      "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4})");
+  config.vocab_size = 128;
+  const TempFolder folder;
+  WriteModelConfig(config, DataType::kBFloat16, folder.path());
+  const Fields file = Fields::OfFile(folder.path() / "config.json");
+  EXPECT_EQ(file.Number("rope_theta"), 5e5);
+  EXPECT_EQ(file.Get("rope_scaling").dump(), R"({"factor":4,"rope_type":"yarn"})");
+  EXPECT_EQ(file.Number("num_experts"), 16);
+  EXPECT_EQ(file.Text("torch_dtype") + file.Text("dtype"), "bfloat16bfloat16");
+  const ModelConfig again = ReadModelConfig(folder.path() / "config.json");
+  EXPECT_EQ(again.rope_frequencies, config.rope_frequencies);
+  EXPECT_EQ(again.vocab_size, 128);
+}
+
+TEST(ResultFolder, TrainedStopTokensJoinTheBasesOwn) {
+  const TempFolder base;
+  const auto written = [&](const std::vector<int32_t>& stops) {
+    const TempFolder folder;
+    WriteGenerationConfig(base.path(), stops, folder.path());
+    return Fields::OfFile(folder.path() / "generation_config.json").json().dump();
+  };
+  base.Write("config.json", R"({"hidden_size": 8})");
+  EXPECT_EQ(written({}), "{}");
+  base.Write("config.json", R"({"hidden_size": 8, "eos_token_id": 2})");
+  EXPECT_EQ(written({2}), R"({"eos_token_id":2})");
+  base.Write("generation_config.json", R"({"eos_token_id": [3, 4], "top_k": 5})");
+  EXPECT_EQ(written({4, 7}), R"({"eos_token_id":[3,4,7],"top_k":5})");
+}
+
+TEST(ResultFolder, AnAdapterHasPeftsDefaultsAndItsTensorsTargets) {
+  const AdapterConfig adapter = AdapterWith(R"("target_modules": ".*", "use_dora": false,
+      "rank_pattern": {}, "trainable_token_indices": {"lm_head": [5]})");
+  EXPECT_EQ(adapter.rank, 8);
+  EXPECT_EQ(adapter.alpha, 8);
+  EXPECT_THAT(adapter.targets, ElementsAre("q_proj"));
+  EXPECT_THAT(adapter.head_tokens, ElementsAre(5));
+}
+
+TEST(ResultFolder, PeftOptionsThatAreLackingAreRefusedByName) {
+  for (const std::string change :
+       {R"("peft_type": "IA3")", R"("use_dora": true)", R"("bias": "all")", R"("lora_bias": true)",
+        R"("rank_pattern": {"q_proj": 4})", R"("modules_to_save": ["lm_head"])",
+        R"("layers_to_transform": 0)", R"("init_lora_weights": "pissa")",
+        R"("target_parameters": ["mlp.experts.down_proj"])", R"("next_years_option": 1)"}) {
+    EXPECT_THAT(Refusal([&] { AdapterWith(change); }),
+                HasSubstr(change.substr(0, change.find(':'))));
+  }
+  EXPECT_THAT(Refusal([] { AdapterWith(R"("r": 1)", "lm_head.lora_A"); }), HasSubstr("lm_head"));
+}
+
+TEST(ResultFolder, TheCardKeepsUsersTextAsText) {
+  const TempFolder folder;
+  WriteModelCard({.name = "<b>\nx",
+                  .base_model = "a/b",
+                  .base_revision = "abc",
+                  .adapter = true,
+                  .job_yaml = "name: '```'\n",
+                  .data_fingerprint = "f00d",
+                  .figures = {{"Loss", "0.5"}}},
+                 folder.path());
+  const std::string card = ReadFile(folder.path() / "README.md");
+  for (const char* part : {"base_model: \"a/b\"\n", "# \\<b\\> x\n", "| Revision | abc |", "f00d",
+                           "| Loss | 0.5 |", "````yaml\nname: '```'\n````\n", "peft"}) {
+    EXPECT_THAT(card, HasSubstr(part));
+  }
+  EXPECT_THAT(ToLower(CardAfterMerging(card)), Not(HasSubstr("peft")));
+}
+
+}  // namespace
+}  // namespace ft::hub
