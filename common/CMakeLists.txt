@@ -1,4 +1,4 @@
 ft_library(ft_common
-  SOURCES files.cc home.cc hub_home.cc mapped_file.cc sha256.cc text.cc
+  SOURCES files.cc glob.cc home.cc hub_home.cc mapped_file.cc sha256.cc text.cc
   DEPS fmt::fmt OpenSSL::Crypto PkgConfig::utf8proc Threads::Threads)
 target_compile_definitions(ft_common PUBLIC FT_VERSION="${PROJECT_VERSION}")

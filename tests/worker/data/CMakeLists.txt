@@ -1,0 +1,3 @@
+add_executable(ft_data_driver)
+ft_configure(ft_data_driver SOURCES data_driver.cc DEPS ft_data ft_spec)
+set_target_properties(ft_data_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -1,0 +1,139 @@
+#include "worker/data/dataset.h"
+
+#include <fmt/format.h>
+#include <google/protobuf/text_format.h>
+#include <spdlog/spdlog.h>
+
+#include "common/errors.h"
+#include "common/sha256.h"
+#include "worker/data/cache.h"
+#include "worker/data/collector.h"
+#include "worker/data/pipeline.h"
+#include "worker/data/sources.h"
+
+namespace ft::data {
+namespace {
+
+// Raise it whenever the same input would give other rows, or the entry's files change.
+constexpr int kCacheVersion = 1;
+
+// A hash of everything that the rows depend on, and of no path.
+std::string CacheKey(const DataRequest& request, std::span<const Input> inputs,
+                     const TextModel& model) {
+  v1::DataSpec options = request.spec.data();
+  options.clear_shuffle();
+  options.clear_chat_template();
+  for (auto* sources : {options.mutable_train(), options.mutable_eval()}) {
+    for (v1::DataSource& source : *sources) source.clear_path();
+  }
+  std::string key;
+  // Unlike the binary form, the text form sorts maps.
+  google::protobuf::TextFormat::PrintToString(options, &key);
+
+  bool seeded = options.eval_fraction() > 0;
+  const v1::DataSource* source = nullptr;
+  for (const Input& input : inputs) {
+    if (std::exchange(source, input.source) != input.source) key += "\nsource";
+    seeded |= input.path.empty();
+    if (input.path.empty()) continue;
+    key += fmt::format(" {}:{}", static_cast<int>(FormatOf(input.path)),
+                       ContentHash(input.path, request.cache_dir));
+  }
+  key += fmt::format("\n{} {} {} {} {} {} {}\n", kCacheVersion, FT_VERSION, request.vocab_size,
+                     request.context_length, seeded ? request.spec.train().seed() : -1,
+                     request.spec.has_dpo(), request.spec.init() == v1::JobSpec::RANDOM);
+  return Sha256().Update(key).Update(model.CacheKey()).Finish();
+}
+
+std::vector<std::string> NamesOf(std::span<const Input> inputs) {
+  std::vector<std::string> names;
+  for (const Input& input : inputs) names.push_back(input.name);
+  return names;
+}
+
+std::vector<std::string> StampsOf(std::span<const Input> inputs) {
+  std::vector<std::string> stamps;
+  for (const Input& input : inputs)
+    stamps.push_back(input.path.empty() ? "" : FileStamp(input.path));
+  return stamps;
+}
+
+void CheckNotEmpty(const v1::DataSpec& spec, std::span<const Input> inputs,
+                   const Manifest& manifest) {
+  const bool evaluates = !spec.eval().empty() || spec.eval_fraction() > 0;
+  const bool no_train = manifest.counts.rows() == 0;
+  if (!no_train && (!evaluates || manifest.counts.eval_rows() > 0)) return;
+  std::vector<std::string> lines =
+      manifest.findings.Lines(Findings::Level::kWarning, NamesOf(inputs));
+  if (spec.eval_fraction() > 0)
+    lines.emplace_back("data.eval_fraction needs two or more documents");
+  throw InputError("{}: no rows to {} on{}{}", (no_train ? inputs.front() : inputs.back()).name,
+                   no_train ? "train" : "evaluate", lines.empty() ? "" : "\n",
+                   fmt::join(lines, "\n"));
+}
+
+Manifest Tokenise(const DataRequest& request, std::span<const Input> inputs, TextModel& model,
+                  double eval_fraction, const fs::path& folder) {
+  Collector collector(request, NamesOf(inputs), eval_fraction, folder);
+  EncodeInputs(request, inputs, model, collector);
+  Manifest manifest = collector.Finish();
+  // With too few documents for the fraction to be sure of one, hold out exactly one.
+  const int64_t documents = collector.documents();
+  if (eval_fraction > 0 && manifest.counts.eval_rows() == 0 && documents > 1 &&
+      eval_fraction < 1.0 / documents) {
+    return Tokenise(request, inputs, model, 1.0 / documents, folder);
+  }
+  return manifest;
+}
+
+}  // namespace
+
+Dataset PrepareDataset(const DataRequest& request) {
+  const v1::DataSpec& spec = request.spec.data();
+  const std::vector<Input> inputs = FindInputs(spec, request.access);
+  if (inputs.empty()) throw UsageError("data.train names no data");
+  const std::vector<std::string> stamps = StampsOf(inputs);
+  TextModel model(request);
+
+  const auto build = [&](const fs::path& folder) {
+    Manifest manifest = Tokenise(request, inputs, model, spec.eval_fraction(), folder);
+    CheckNotEmpty(spec, inputs, manifest);
+    const std::vector<std::string> now = StampsOf(inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (now[i] != stamps[i]) throw InputError("{}: it changed while it was read", inputs[i].name);
+    }
+    model.WriteGeneratedFiles(folder);
+    manifest.vocab_size = model.vocab_size();
+    return manifest;
+  };
+  const CacheEntry entry = FindOrBuild(request.cache_dir, CacheKey(request, inputs, model), build);
+
+  const Manifest& manifest = entry.manifest;
+  const std::vector<std::string> names = NamesOf(inputs);
+  for (const auto& line : manifest.findings.Lines(Findings::Level::kInfo, names))
+    spdlog::info(line);
+  for (const auto& line : manifest.findings.Lines(Findings::Level::kWarning, names))
+    spdlog::warn(line);
+  return {.train = entry.train,
+          .eval = entry.eval,
+          .paired = manifest.paired,
+          .counts = manifest.counts,
+          .vocab_size = manifest.vocab_size,
+          .stop_tokens = manifest.stop_tokens,
+          .template_tokens = manifest.template_tokens,
+          .fingerprint = manifest.fingerprint,
+          .tokenizer_files = model.ResultFiles(entry.folder)};
+}
+
+std::vector<v1::RowEvent> PreviewRows(const DataRequest& /*request*/, const Dataset& dataset,
+                                      int64_t count) {
+  std::vector<v1::RowEvent> events(std::clamp<int64_t>(count, 0, dataset.train.size()));
+  for (size_t i = 0; i < events.size(); ++i) {
+    const TokenRow row = dataset.train[i];
+    events[i].mutable_input_ids()->Add(row.ids.begin(), row.ids.end());
+    events[i].mutable_labels()->Add(row.labels.begin(), row.labels.end());
+  }
+  return events;
+}
+
+}  // namespace ft::data

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/errors.h"
+
+namespace ft::data {
+
+// An InputError that is not the fault of the row at hand, so `bad_rows: drop` does not hide it.
+class SetupError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+struct Tokens {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+};
+
+// What one record becomes, before it is cut to length.
+struct Document {
+  int64_t line = 0;
+  // If set, the record is broken and the rest is void.
+  std::string error;
+
+  // One, or the chosen and the rejected row of a pair.
+  std::vector<Tokens> rows;
+  // Text is split into rows when it is long, and a text file comes in pieces.
+  bool is_text = false;
+  bool starts = true;
+  bool ends = true;
+
+  // How the record was understood, and what it lost, in words that are the same for like records.
+  std::string shape;
+  std::vector<std::string> warnings;
+  std::vector<int32_t> stop_tokens;
+  std::vector<int32_t> template_tokens;
+};
+
+}  // namespace ft::data

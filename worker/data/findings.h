@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "worker/data/value/value.h"
+
+namespace ft::data {
+
+// A record, by its file's index among the job's inputs. Names stay out of the cache, whose entries
+// serve the same content under any name.
+struct Place {
+  int64_t input = 0;
+  // 0 for the file as a whole.
+  int64_t line = 0;
+};
+
+// What the user should know about their data, with like things counted together.
+class Findings {
+ public:
+  enum class Level : uint8_t { kInfo, kWarning };
+
+  // `text` holds for the record at `place`. Of the `example`s, only the first is kept.
+  void Add(Level level, Place place, std::string_view text, std::string_view example = {});
+
+  // Lines for the log. `names` has an entry for each input.
+  std::vector<std::string> Lines(Level level, std::span<const std::string> names) const;
+
+  Value ToValue() const;
+  static Findings FromValue(const Value& value);
+
+ private:
+  struct Entry {
+    Level level;
+    Place first;
+    int64_t rows;
+    std::string text;
+    std::string example;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+// "chats.jsonl:212".
+std::string Where(Place place, std::span<const std::string> names);
+
+// "1 row", "1,200 rows".
+std::string CountRows(int64_t rows);
+
+}  // namespace ft::data

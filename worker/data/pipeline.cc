@@ -1,0 +1,182 @@
+#include "worker/data/pipeline.h"
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "common/random.h"
+#include "worker/data/token_ids.h"
+
+namespace ft::data {
+namespace {
+
+constexpr int64_t kBatchBytes = 128 << 10;
+
+// Consecutive records of one input.
+struct Batch {
+  int64_t number = 0;
+  size_t input = 0;
+  std::vector<Record> records;
+  std::string remark;
+  // What ended the reading after these records.
+  std::string fault;
+  int64_t done_bytes = 0;
+};
+
+int64_t SizeOf(const Input& input) { return input.path.empty() ? 0 : fs::file_size(input.path); }
+
+class BatchReader {
+ public:
+  BatchReader(const DataRequest& request, std::span<const Input> inputs,
+              std::span<const Columns> columns)
+      : request_(request), inputs_(inputs), columns_(columns) {}
+
+  std::optional<Batch> Next() {
+    const std::lock_guard lock(mutex_);
+    if (input_ == inputs_.size()) return std::nullopt;
+    Batch batch{.number = batches_++, .input = input_};
+    try {
+      Fill(batch);
+    } catch (const InputError& error) {
+      batch.fault = error.what();
+      input_ = inputs_.size();
+    }
+    return batch;
+  }
+
+ private:
+  void Fill(Batch& batch) {
+    const Input& input = inputs_[input_];
+    const v1::DataSource& source = *input.source;
+    if (!reader_) {
+      if (input_ > 0 && inputs_[input_ - 1].source != &source) source_rows_ = 0;
+      reader_ = Open(input);
+      batch.remark = reader_->remark();
+    }
+    for (int64_t bytes = 0; bytes < kBatchBytes;) {
+      const bool enough = source.has_max_rows() && source_rows_ == source.max_rows();
+      std::optional<Record> record = enough ? std::nullopt : reader_->Next();
+      if (!record) {
+        reader_.reset();
+        ++input_;
+        done_bytes_ += SizeOf(input);
+        break;
+      }
+      source_rows_ += record->ends_document;
+      bytes += record->json.size() + record->value.weight();
+      batch.records.push_back(std::move(*record));
+    }
+    batch.done_bytes = done_bytes_ + (reader_ ? reader_->bytes_read() : 0);
+  }
+
+  std::unique_ptr<RecordReader> Open(const Input& input) const {
+    if (input.source->has_synthetic()) {
+      const uint64_t key = RandomKey(request_.spec.train().seed(), RandomUse::kSyntheticRows);
+      return OpenSynthetic(input.source->synthetic(), request_.vocab_size, RandomBits(key, input_));
+    }
+    return OpenRecords(input.path,
+                       [&](std::string_view name) { return columns_[input_].IsKnown(name); });
+  }
+
+  const DataRequest& request_;
+  std::span<const Input> inputs_;
+  std::span<const Columns> columns_;
+
+  std::mutex mutex_;
+  size_t input_ = 0;
+  std::unique_ptr<RecordReader> reader_;
+  int64_t source_rows_ = 0;
+  int64_t batches_ = 0;
+  int64_t done_bytes_ = 0;
+};
+
+// Lets threads through one at a time, in the order of their numbers, until one fails.
+class Turnstile {
+ public:
+  // False if the work has failed.
+  template <typename Action>
+  bool Pass(int64_t number, Action action) {
+    std::unique_lock lock(mutex_);
+    turned_.wait(lock, [&] { return next_ == number || failure_; });
+    if (failure_) return false;
+    action();
+    ++next_;
+    turned_.notify_all();
+    return true;
+  }
+
+  void Fail(std::exception_ptr failure) {
+    const std::lock_guard lock(mutex_);
+    if (!failure_) failure_ = std::move(failure);
+    turned_.notify_all();
+  }
+
+  void RethrowFailure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable turned_;
+  int64_t next_ = 0;
+  std::exception_ptr failure_;
+};
+
+std::vector<Document> EncodeBatch(Batch& batch, const Input& input, const Columns& columns,
+                                  Encoder& encoder) {
+  std::vector<Document> documents;
+  for (const Record& record : batch.records) {
+    try {
+      documents.push_back(encoder.Encode(record, columns));
+    } catch (const SetupError& error) {
+      batch.fault = fmt::format("{}:{}: {}", input.name, record.line, error.what());
+      break;
+    }
+  }
+  return documents;
+}
+
+}  // namespace
+
+void EncodeInputs(const DataRequest& request, std::span<const Input> inputs, TextModel& model,
+                  Collector& collector) {
+  std::vector<Columns> columns;
+  int64_t total_bytes = 0;
+  for (const Input& input : inputs) {
+    // `data.columns` describes files.
+    columns.emplace_back(input.path.empty() ? v1::DataSpec() : request.spec.data(), *input.source);
+    total_bytes += SizeOf(input);
+  }
+  BatchReader reader(request, inputs, columns);
+  Turnstile turnstile;
+
+  const auto collect = [&](const Batch& batch, const std::vector<Document>& documents) {
+    if (!batch.remark.empty()) collector.Remark(batch.input, batch.remark);
+    for (const Document& document : documents) {
+      collector.Add(document, batch.input, inputs[batch.input].for_eval);
+    }
+    if (!batch.fault.empty()) collector.Stop(batch.fault);
+    if (request.access.progress)
+      request.access.progress("tokenising", batch.done_bytes, total_bytes);
+  };
+  const auto work = [&] {
+    try {
+      Encoder encoder(request, model);
+      while (std::optional<Batch> batch = reader.Next()) {
+        const std::vector<Document> documents =
+            EncodeBatch(*batch, inputs[batch->input], columns[batch->input], encoder);
+        if (!turnstile.Pass(batch->number, [&] { collect(*batch, documents); })) return;
+      }
+    } catch (...) {
+      turnstile.Fail(std::current_exception());
+    }
+  };
+  {
+    std::vector<std::jthread> threads(std::max(request.threads, 1));
+    for (std::jthread& thread : threads) thread = std::jthread(work);
+  }
+  turnstile.RethrowFailure();
+}
+
+}  // namespace ft::data

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "worker/data/value/value.h"
+
+namespace ft::data {
+
+constexpr size_t kMaxRecordBytes = size_t{64} << 20;
+
+// One row of a file. JSON stays unparsed, so that many threads can share that work.
+struct Record {
+  // The line on which it starts, or its number in a file without lines. From 1.
+  int64_t line = 0;
+  // One of these three is set.
+  std::string json;
+  Value value;
+  std::string error;
+  // A text file comes in pieces, cut where no token can span the cut.
+  bool starts_document = true;
+  bool ends_document = true;
+};
+
+// Reads a file front to back in constant memory. A fault that spoils one row comes back in that
+// row's record; one that spoils the rest of the file is thrown as an InputError.
+class RecordReader {
+ public:
+  virtual ~RecordReader() = default;
+
+  virtual std::optional<Record> Next() = 0;
+  // About how much of the file on disk has been read.
+  virtual int64_t bytes_read() const = 0;
+  // Something that the user should know about how the file was read, or empty.
+  virtual std::string remark() const { return {}; }
+};
+
+// Tells a table's header from a title above it.
+using ColumnTest = std::function<bool(std::string_view name)>;
+
+enum class Format : uint8_t { kUnknown, kJson, kCsv, kParquet, kText };
+
+// By the file's extension, before any ".gz".
+Format FormatOf(const std::filesystem::path& path);
+
+std::unique_ptr<RecordReader> OpenRecords(const std::filesystem::path& path,
+                                          const ColumnTest& is_column);
+
+// One for each format.
+std::unique_ptr<RecordReader> OpenJson(const std::filesystem::path& path);
+std::unique_ptr<RecordReader> OpenText(const std::filesystem::path& path);
+std::unique_ptr<RecordReader> OpenParquet(const std::filesystem::path& path);
+std::unique_ptr<RecordReader> OpenCsv(const std::filesystem::path& path,
+                                      const ColumnTest& is_column);
+
+}  // namespace ft::data
