@@ -83,10 +83,12 @@ class Run:
 class Runner:
     """Keeps job files, results and FT_HOME in one folder. `environment` goes to every program."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, devices: str | None = "cpu:4") -> None:
+        """FT_DEVICES overrides `devices`. With neither, the worker offers what it finds."""
         self.folder = folder
         self.environment = {"FT_HOME": str(folder / "home"), "FT_SERVER": ""}
-        self.environment["FT_DEVICES"] = os.environ.get("FT_DEVICES", "cpu:4")
+        if devices:
+            self.environment["FT_DEVICES"] = os.environ.get("FT_DEVICES", devices)
         self._jobs = 0
 
     def __enter__(self) -> Self:

@@ -1,0 +1,1 @@
+"""Benchmarks: the product beside PyTorch, on one GPU."""

@@ -1,0 +1,1 @@
+"""The PyTorch trainers that the benchmarks compare with. Their weights are random."""
