@@ -112,6 +112,15 @@ void ListKeys(const google::protobuf::Descriptor& type, const std::string& paren
 
 }  // namespace
 
+std::vector<std::string> Keys() {
+  std::vector<KnownKey> known;
+  ListKeys(*v1::JobSpec::descriptor(), "", "", known);
+  std::vector<std::string> keys;
+  keys.reserve(known.size());
+  for (const KnownKey& key : known) keys.push_back(JoinKey(key.parent, key.name));
+  return keys;
+}
+
 std::string HintForUnknownKey(std::string_view parent, std::string_view name) {
   std::string wanted = ToLower(name.substr(0, 64));
   std::ranges::replace(wanted, '-', '_');

@@ -39,6 +39,9 @@ void Resolve(v1::JobSpec& spec);
 // The keys that are set, as a job.yaml that loads to the same spec.
 std::string ToYaml(const v1::JobSpec& spec);
 
+// Every key of a job, such as "lora.rank", with the sections but not the keys inside lists.
+std::vector<std::string> Keys();
+
 using InputVisitor = std::function<void(std::string_view key, std::string& input)>;
 
 // Calls `visit` with each path or Hub id that the job reads, and with its key, such as

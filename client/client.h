@@ -1,0 +1,118 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/reporter.h"
+#include "ft/v1/jobs.pb.h"
+
+namespace ft::client {
+
+struct Options {
+  // From FT_SERVER, FT_TOKEN_FILE and FT_CA_FILE.
+  static Options FromEnvironment();
+
+  // HOST:PORT or `unix:PATH`. Empty means this user's private service, started when needed from
+  // the ft-server and ft-worker beside this program or on the PATH.
+  std::string server;
+  std::filesystem::path token_file;
+  std::filesystem::path ca_file;
+
+  // Both optional. `notice` hears of what a person would want to know, such as a lost connection.
+  ProgressReporter progress;
+  std::function<void(std::string_view message)> notice;
+};
+
+// The coordinator refused a call, or could not be reached.
+class CallError : public std::runtime_error {
+ public:
+  CallError(int code, const std::string& message) : std::runtime_error(message), code_(code) {}
+
+  // A grpc::StatusCode; jobs.proto says what each means.
+  int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
+struct SubmitOptions {
+  v1::JobKind kind = v1::JOB_KIND_TRAIN;
+  int preview_rows = 0;
+  // Submitting again with the same id returns the first job. A random one is used if empty.
+  std::string request_id;
+};
+
+struct WatchOptions {
+  uint32_t start_sequence = 1;
+  // False stops at the newest event instead of waiting for the job to end.
+  bool follow = true;
+};
+
+// Returns false to stop watching.
+using EventHandler = std::function<bool(const v1::Event&)>;
+
+class Service;
+
+// A coordinator, as its users see it. Any thread may make any call. A call outlasts a restart of
+// the coordinator or a broken connection. It throws UsageError for a bad spec or request,
+// InputError for a local file that is at fault, and otherwise CallError.
+class Client {
+ public:
+  // Connects at the first call.
+  explicit Client(Options options = Options::FromEnvironment());
+  ~Client();
+
+  v1::Server Server();
+
+  // `spec` has absolute paths, as from spec::LoadJobFile. For a remote coordinator this uploads the
+  // files that it lacks, and leaves `output_dir` for the caller to fill with Download.
+  v1::Job Submit(v1::JobSpec spec, const SubmitOptions& options = {});
+
+  // Hands over each event once and in order, until the job has ended. Once the coordinator has
+  // answered, this waits for as long as it takes to come back.
+  void Watch(const std::string& job, const EventHandler& handler, const WatchOptions& options = {});
+
+  v1::Job Get(const std::string& job);
+  // Newest first. An unspecified `state` means any.
+  std::vector<v1::Job> List(size_t limit, v1::StateEvent::State state = {});
+
+  // These return at once; a running job is then `stopping`.
+  v1::Job Cancel(const std::string& job);
+  v1::Job Pause(const std::string& job);
+  // Each override is a KEY=VALUE.
+  v1::Job Resume(const std::string& job, const std::vector<std::string>& overrides = {});
+  void Delete(const std::string& job);
+
+  // Waits for a trace or memory snapshot of a running job.
+  v1::Artifact Capture(const std::string& job, v1::ArtifactEvent::Kind kind);
+  // Starts a job whose result is the checkpoint at `step`, or for 0 the result, as a model folder.
+  v1::Job Export(const std::string& job, int step, bool merge);
+  std::vector<v1::Artifact> Artifacts(const std::string& job);
+  // The newest artifact of that kind.
+  v1::Artifact Artifact(const std::string& job, v1::ArtifactEvent::Kind kind);
+  // `folder` must be absent or empty. Files appear there once all have arrived, and a download
+  // that was cut short goes on where it stopped.
+  void Download(const std::string& job, const v1::Artifact& artifact,
+                const std::filesystem::path& folder);
+
+  std::vector<v1::Worker> Workers();
+  v1::Worker Drain(const std::string& worker, bool undo);
+
+  // Stops the private service, and returns the jobs that checkpointed and go on at its next start.
+  std::vector<std::string> StopPrivateService();
+  // Whether a call would be answered without starting the private service.
+  bool IsUp();
+
+ private:
+  std::unique_ptr<Service> service_;
+};
+
+// Throws UsageError unless Download would accept `folder`.
+void CheckDownloadFolder(const std::filesystem::path& folder);
+
+}  // namespace ft::client

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "client/ftctl/session.h"
+
+namespace ft::ftctl {
+
+// One thing that a command line may say.
+struct Parameter {
+  // "JOB" is a required word, and "-o,--output" an option.
+  std::string name;
+  std::variant<std::string Arguments::*, int Arguments::*, bool Arguments::*,
+               std::vector<std::string> Arguments::*>
+      target;
+  std::string help;
+  // What an option's value is called in the help.
+  std::string value;
+  // Empty if any value will do.
+  std::vector<std::string> choices;
+};
+
+// A command as data, which the parser, the help and the shell's completion all read.
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<std::string> examples;
+  std::vector<Parameter> parameters;
+  // Throws if the job or a call fails.
+  void (*run)(Session&, const Arguments&);
+};
+
+inline Parameter JobParameter() {
+  return {"JOB", &Arguments::job, "A job's id, from `ftctl list`"};
+}
+inline Parameter FileParameter() { return {"FILE", &Arguments::file, "A job.yaml"}; }
+inline Parameter SetParameter() {
+  return {"--set", &Arguments::overrides, "Replaces one key of the job; may be repeated",
+          "KEY=VALUE"};
+}
+inline Parameter OutputParameter() {
+  return {"-o,--output", &Arguments::output, "A new or empty folder for the files", "DIR"};
+}
+
+Command ArtifactsCommand();
+Command CancelCommand();
+Command DeleteCommand();
+Command DownCommand();
+Command DownloadCommand();
+Command DrainCommand();
+Command GetCommand();
+Command ListCommand();
+Command LogsCommand();
+Command MetricsCommand();
+Command PauseCommand();
+Command PreviewCommand();
+Command ResumeCommand();
+Command SnapshotCommand();
+Command SubmitCommand();
+Command TraceCommand();
+Command VerifyCommand();
+Command WatchCommand();
+Command WorkersCommand();
+
+// What may stand in place of the last of `words`, which follow "ftctl". Empty leaves the shell to
+// offer file names.
+std::vector<std::string> Complete(const std::vector<Command>& commands,
+                                  const std::vector<Parameter>& common,
+                                  const std::vector<std::string>& words);
+
+}  // namespace ft::ftctl

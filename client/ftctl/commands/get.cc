@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "client/ftctl/command.h"
+#include "client/ftctl/describe.h"
+#include "common/text.h"
+#include "proto/spec/spec.h"
+
+namespace ft::ftctl {
+namespace {
+
+Lines Overview(const v1::Job& job) {
+  Text state = StateText(job.state()) + (job.stopping() ? ", stopping" : "");
+  if (!job.message().empty()) state += Text::Paragraph(": " + job.message());
+  Lines lines = {Labelled("job", Text(job.id(), Style::kBold) + "  " + job.name()),
+                 Labelled("state", state), Labelled("model", job.model()),
+                 Labelled("submitted", LocalTime(job.create_time()) + " by " + job.user())};
+  if (job.has_start_time()) lines.push_back(Labelled("started", LocalTime(job.start_time())));
+  if (job.has_end_time()) lines.push_back(Labelled("ended", LocalTime(job.end_time())));
+  if (job.attempt() > 1) {
+    lines.push_back(Labelled(
+        "attempt", fmt::format("{}, after {}", job.attempt(), Counted(job.retries(), "fault"))));
+  }
+  for (int rank = 0; rank < job.placements_size(); ++rank) {
+    const v1::Placement& place = job.placements(rank);
+    lines.push_back(Labelled(fmt::format("rank {}", rank), place.worker() + " " + place.device()));
+  }
+  return lines;
+}
+
+void RunGet(Session& session, const Arguments& arguments) {
+  Console& console = session.console();
+  const v1::Job job = session.client().Get(arguments.job);
+  if (arguments.spec) {
+    std::string yaml = spec::ToYaml(job.spec());
+    yaml.pop_back();
+    return session.Report(job.spec(), Text::Paragraph(yaml));
+  }
+  if (arguments.json) return session.PrintJson(job);
+
+  console.Out(Overview(job));
+  if (job.has_plan()) console.Out(Describe(job.plan()));
+  if (job.has_last_step()) {
+    console.Out(PlotLoss(session.ReadHistory(job.id()), job.plan().steps(),
+                         {.columns = std::min(console.size().columns - 1, 100), .rows = 9}));
+    console.Out(Describe(job.last_step(), job.plan().steps()));
+  }
+  if (job.has_last_eval()) console.Out(Describe(job.last_eval()));
+  if (job.state() != v1::StateEvent::SUCCEEDED) return;
+  if (job.has_summary()) console.Out(Describe(job.summary()));
+  session.ShowResult(job);
+}
+
+}  // namespace
+
+Command GetCommand() {
+  return {.name = "get",
+          .summary = "Show a job's state, why it waits, and a plot of its loss",
+          .examples = {"JOB", "JOB --spec > again.yaml"},
+          .parameters = {JobParameter(),
+                         {"--spec", &Arguments::spec,
+                          "Print the job's keys, with their defaults filled in"}},
+          .run = RunGet};
+}
+
+}  // namespace ft::ftctl

@@ -1,0 +1,140 @@
+#include "client/ftctl/metrics_files.h"
+
+#include <fmt/format.h>
+#include <google/protobuf/unknown_field_set.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+
+namespace ft::ftctl {
+namespace {
+
+struct Metric {
+  std::string_view name;
+  double value;
+};
+
+// Every field of a step or an evaluation, `step` first, and then the time.
+std::vector<Metric> MetricsOf(const v1::Event& event) {
+  using Field = google::protobuf::FieldDescriptor;
+  const google::protobuf::Message& body =
+      event.has_eval() ? static_cast<const google::protobuf::Message&>(event.eval()) : event.step();
+  const auto& reflection = *body.GetReflection();
+  std::vector<Metric> metrics;
+  for (int i = 0; i < body.GetDescriptor()->field_count(); ++i) {
+    const Field* field = body.GetDescriptor()->field(i);
+    const auto add = [&](double value) { metrics.push_back({field->name(), value}); };
+    if (field->cpp_type() == Field::CPPTYPE_DOUBLE) add(reflection.GetDouble(body, field));
+    if (field->cpp_type() == Field::CPPTYPE_INT32) add(reflection.GetInt32(body, field));
+    if (field->cpp_type() == Field::CPPTYPE_INT64) add(reflection.GetInt64(body, field));
+  }
+  metrics.push_back({"time", Seconds(event.time())});
+  return metrics;
+}
+
+const std::vector<v1::Event>& EventsOf(const History& history, MetricsTable table) {
+  return table == MetricsTable::kEvals ? history.evals() : history.steps();
+}
+
+template <typename Format>
+std::string JoinMetrics(const v1::Event& event, const Format& format) {
+  std::string line;
+  for (const Metric& metric : MetricsOf(event)) line += (line.empty() ? "" : ",") + format(metric);
+  return line;
+}
+
+// TFRecord's checksum: CRC-32C, rotated and offset.
+uint32_t MaskedCrc(std::string_view bytes) {
+  static constexpr auto kTable = [] {
+    std::array<uint32_t, 256> table{};
+    for (uint32_t byte = 0; byte < table.size(); ++byte) {
+      uint32_t& crc = table[byte] = byte;
+      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) * 0x82F63B78);
+    }
+    return table;
+  }();
+  uint32_t crc = ~0U;
+  for (const char byte : bytes) crc = (crc >> 8) ^ kTable[static_cast<uint8_t>(crc ^ byte)];
+  return std::rotr(~crc, 15) + 0xA282EAD8;
+}
+
+using Wire = google::protobuf::UnknownFieldSet;
+
+std::string Encode(const Wire& fields) {
+  std::string bytes;
+  fields.SerializeToString(&bytes);
+  return bytes;
+}
+
+void AppendRecord(std::string& file, const Wire& event) {
+  static_assert(std::endian::native == std::endian::little);
+  const auto raw = [](auto number) {
+    return std::string(reinterpret_cast<const char*>(&number), sizeof number);
+  };
+  const std::string data = Encode(event);
+  for (const std::string& part : {raw(uint64_t{data.size()}), data}) {
+    file += part + raw(MaskedCrc(part));
+  }
+}
+
+// The field numbers of TensorBoard's Event, Summary and Summary.Value.
+enum : int { kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5 };
+enum : int { kSummaryValue = 1 };
+enum : int { kTag = 1, kSimpleValue = 2 };
+
+void AppendScalars(std::string& file, const v1::Event& source) {
+  Wire event;
+  Wire summary;
+  for (const auto& [name, value] : MetricsOf(source)) {
+    if (name == "time") {
+      event.AddFixed64(kWallTime, std::bit_cast<uint64_t>(value));
+    } else if (name == "step") {
+      event.AddVarint(kStep, static_cast<uint64_t>(value));
+    } else {
+      Wire scalar;
+      scalar.AddLengthDelimited(kTag,
+                                fmt::format("{}/{}", source.has_eval() ? "eval" : "train", name));
+      scalar.AddFixed32(kSimpleValue, std::bit_cast<uint32_t>(static_cast<float>(value)));
+      summary.AddLengthDelimited(kSummaryValue, Encode(scalar));
+    }
+  }
+  event.AddLengthDelimited(kSummary, Encode(summary));
+  AppendRecord(file, event);
+}
+
+}  // namespace
+
+std::vector<std::string> ToCsv(const History& history, MetricsTable table) {
+  v1::Event blank;
+  if (table == MetricsTable::kEvals) blank.mutable_eval();
+  std::vector lines = {JoinMetrics(blank, [](const Metric& m) { return std::string(m.name); })};
+  for (const v1::Event& event : EventsOf(history, table)) {
+    lines.push_back(JoinMetrics(event, [](const Metric& m) { return fmt::to_string(m.value); }));
+  }
+  return lines;
+}
+
+std::vector<std::string> ToJsonLines(const History& history, MetricsTable table) {
+  const auto member = [](const Metric& metric) {
+    return fmt::format("\"{}\":{}", metric.name,
+                       std::isfinite(metric.value) ? fmt::to_string(metric.value) : "null");
+  };
+  std::vector<std::string> lines;
+  for (const v1::Event& event : EventsOf(history, table)) {
+    lines.push_back("{" + JoinMetrics(event, member) + "}");
+  }
+  return lines;
+}
+
+std::string ToTensorBoard(const History& history) {
+  std::string file;
+  Wire version;
+  version.AddLengthDelimited(kFileVersion, "brain.Event:2");
+  AppendRecord(file, version);
+  for (const v1::Event& event : history.steps()) AppendScalars(file, event);
+  for (const v1::Event& event : history.evals()) AppendScalars(file, event);
+  return file;
+}
+
+}  // namespace ft::ftctl

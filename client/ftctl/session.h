@@ -1,0 +1,85 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/client.h"
+#include "client/ftctl/console.h"
+#include "client/ftctl/history.h"
+
+namespace ft::ftctl {
+
+// Everything that a command line can say. Each command names the members that it takes.
+struct Arguments {
+  std::string server;
+  bool json = false;
+
+  std::string job;
+  std::string file;
+  std::string worker;
+  std::string output;
+  std::string state;
+  std::string format;
+  std::vector<std::string> overrides;
+  int artifact = 0;
+  int limit = 50;
+  int rows = 3;
+  int step = 0;
+  bool detach = false;
+  bool dry_run = false;
+  bool eval = false;
+  bool follow = false;
+  bool merge = false;
+  bool spec = false;
+  bool undo = false;
+};
+
+// What the commands share: the connection, the console, and the steps that several of them take.
+class Session {
+ public:
+  Session(Console& console, const Arguments& arguments);
+
+  Console& console() { return console_; }
+  client::Client& client() { return client_; }
+
+  // `message` with --json, and otherwise `text`.
+  void Report(const google::protobuf::Message& message, const Text& text);
+  void PrintJson(const google::protobuf::Message& message);
+
+  // A command to show the user, such as "ftctl watch JOB", aimed at the same coordinator.
+  std::string Suggest(std::string_view rest) const;
+  std::string SuggestDownload(const v1::Job& job) const;
+
+  // Submits the command line's job file.
+  v1::Job Submit(const client::SubmitOptions& options);
+
+  // Shows the job's events until it ends, and returns it as it then is. Ctrl-C detaches from a
+  // training or verify job, and cancels any other.
+  v1::Job Follow(const v1::Job& job);
+
+  // Throws unless the job has succeeded.
+  void RequireSuccess(const v1::Job& job) const;
+
+  // Says where a finished job's result is, or how to fetch it.
+  void ShowResult(const v1::Job& job);
+
+  // Waits for a job that was told to stop, and reports its new state.
+  void AwaitStop(const v1::Job& job);
+
+  History ReadHistory(const std::string& job);
+
+  void Download(const std::string& job, const v1::Artifact& artifact, const std::string& folder);
+
+  // Downloads a trace, snapshot or report, and prints its summary.
+  void FetchAndSummarize(const std::string& job, const v1::Artifact& artifact, std::string folder);
+
+  // Takes a trace or snapshot of the command line's job, and fetches it.
+  void Capture(v1::ArtifactEvent::Kind kind);
+
+ private:
+  Console& console_;
+  const Arguments& arguments_;
+  client::Client client_;
+};
+
+}  // namespace ft::ftctl

@@ -1,0 +1,95 @@
+#include "client/ftctl/text.h"
+
+#include <fmt/format.h>
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+
+#include "common/text.h"
+
+namespace ft::ftctl {
+
+Text::Text(std::string_view text, Style style, std::string_view keep)
+    : plain_(Printable(text, keep)),
+      coloured_(style == Style::kPlain
+                    ? plain_
+                    : fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), plain_)) {}
+
+Text& Text::operator+=(const Text& other) {
+  plain_ += other.plain_;
+  coloured_ += other.coloured_;
+  return *this;
+}
+
+int Text::width() const {
+  int columns = 0;
+  const auto* bytes = reinterpret_cast<const uint8_t*>(plain_.c_str());
+  for (int32_t code = 0; *bytes != 0; columns += utf8proc_charwidth(code)) {
+    bytes += utf8proc_iterate(bytes, -1, &code);
+  }
+  return columns;
+}
+
+Lines Table(const std::vector<std::vector<Text>>& rows) {
+  std::vector<int> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].width());
+  }
+  Lines lines;
+  for (const auto& row : rows) {
+    Text& line = lines.emplace_back();
+    int gap = 0;
+    for (size_t i = 0; i < row.size(); ++i) {
+      if (!row[i].empty()) line += std::string(std::exchange(gap, 0), ' ') + row[i];
+      gap += widths[i] - row[i].width() + 2;
+    }
+  }
+  return lines;
+}
+
+std::vector<Text> Heading(const std::vector<std::string_view>& titles) {
+  std::vector<Text> row;
+  row.reserve(titles.size());
+  for (const std::string_view title : titles) row.emplace_back(title, Style::kDim);
+  return row;
+}
+
+Text Labelled(std::string_view label, const Text& value) {
+  return Text(fmt::format("{:<10} ", label), Style::kDim) + value;
+}
+
+Text StateText(v1::StateEvent::State state) {
+  using State = v1::StateEvent;
+  const Style style = state == State::RUNNING     ? Style::kCyan
+                      : state == State::SUCCEEDED ? Style::kGreen
+                      : state == State::FAILED    ? Style::kRed
+                                                  : Style::kYellow;
+  return {State::State_Name(state), style};
+}
+
+std::string Counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", FormatCount(count), noun, count == 1 ? "" : "s");
+}
+
+std::string LocalTime(const google::protobuf::Timestamp& time) {
+  const std::time_t seconds = time.seconds();
+  std::tm parts{};
+  std::array<char, 32> text{};
+  localtime_r(&seconds, &parts);
+  return {text.data(), std::strftime(text.data(), text.size(), "%F %T", &parts)};
+}
+
+std::string ShellWord(std::string_view word) {
+  constexpr std::string_view kHarmless = "abcdefghijklmnopqrstuvwxyz0123456789_-+=.,:/@";
+  if (!word.empty() && ToLower(word).find_first_not_of(kHarmless) == std::string::npos) {
+    return std::string(word);
+  }
+  std::string quoted = "'";
+  for (const char c : word) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return quoted + "'";
+}
+
+}  // namespace ft::ftctl

@@ -1,0 +1,154 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "client/transfer.h"
+#include "common/errors.h"
+#include "common/glob.h"
+#include "common/sha256.h"
+#include "common/text.h"
+#include "proto/spec/spec.h"
+
+namespace ft::client {
+namespace {
+
+// Hands over a file piece by piece, until `take` returns false. An empty file is one empty piece.
+void ReadInPieces(const fs::path& path, const std::function<bool(std::string_view)>& take) {
+  const Descriptor file = OpenFile(path, O_RDONLY);
+  std::string buffer(1 << 20, '\0');
+  for (bool first = true;; first = false) {
+    const ssize_t size = read(file.get(), buffer.data(), buffer.size());
+    if (size < 0) ThrowErrno("cannot read " + path.string());
+    if ((size == 0 && !first) || !take({buffer.data(), static_cast<size_t>(size)})) return;
+  }
+}
+
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
+}
+
+// The files that a trainer may read for one key of the spec. Hidden ones stay on this machine.
+std::vector<fs::path> FilesToSend(std::string_view key, const fs::path& path, bool needs_weights) {
+  const bool is_folder = fs::is_directory(path);
+  if (key.starts_with("data.")) return ExpandGlob(is_folder ? path / "**/*" : path);
+
+  std::set<fs::path> endings = {".json", ".jinja", ".model", ".tiktoken"};
+  if (key == "lora.adapter" || (key == "model" && needs_weights)) endings.insert(".safetensors");
+  // A tokenizer's file may well lie among the user's other files.
+  const std::set<fs::path> companions = {
+      "added_tokens.json",       "chat_template.jinja", "config.json", "merges.txt",
+      "special_tokens_map.json", "tokenizer.model",     "vocab.json"};
+  std::vector<fs::path> files = ExpandGlob((is_folder ? path : path.parent_path()) / "*");
+  std::erase_if(files, [&](const fs::path& file) {
+    return file != path && !companions.contains(file.filename()) &&
+           !file.native().ends_with("tokenizer_config.json") &&
+           !(is_folder && endings.contains(file.extension()));
+  });
+  return files;
+}
+
+class Uploader {
+ public:
+  Uploader(Service& service, const v1::Server& server) : service_(service), server_(server) {}
+
+  // Returns the file's hash.
+  std::string Add(const fs::path& path) {
+    const auto size = static_cast<int64_t>(fs::file_size(path));
+    if (size > server_.max_upload_bytes()) {
+      throw InputError("{} holds {}, and the coordinator takes files of up to {}", path.string(),
+                       FormatBytes(size), FormatBytes(server_.max_upload_bytes()));
+    }
+    Sha256 hash;
+    ReadInPieces(path, [&](std::string_view piece) {
+      hash.Update(piece);
+      service_.options().progress("reading the job's files", read_ += std::ssize(piece), 0);
+      return true;
+    });
+    return files_.emplace(hash.Finish(), File{path, size}).first->first;
+  }
+
+  void SendMissing() {
+    if (files_.empty()) return;
+    v1::FindMissingUploadsRequest request;
+    for (const auto& [hash, file] : files_) request.add_sha256(hash);
+    const auto missing = service_.Call(&Service::Stub::FindMissingUploads, request);
+    for (const std::string& hash : missing.sha256()) total_ += files_.at(hash).size;
+    for (const std::string& hash : missing.sha256()) {
+      const File& file = files_.at(hash);
+      service_.Run([&](Service::Attempt& attempt) { return Send(attempt, hash, file); });
+      sent_ += file.size;
+    }
+  }
+
+ private:
+  struct File {
+    fs::path path;
+    int64_t size = 0;
+  };
+
+  grpc::Status Send(Service::Attempt& attempt, const std::string& hash, const File& file) {
+    v1::UploadResponse response;
+    const auto stream = attempt.stub.Upload(&attempt.context, &response);
+    v1::UploadRequest part;
+    part.set_sha256(hash);
+    part.set_size_bytes(file.size);
+    int64_t done = sent_;
+    ReadInPieces(file.path, [&](std::string_view piece) {
+      part.mutable_data()->assign(piece);
+      const bool is_open = stream->Write(part);
+      part.Clear();
+      service_.options().progress("uploading", done += std::ssize(piece), total_);
+      return is_open;
+    });
+    stream->WritesDone();
+    const grpc::Status status = stream->Finish();
+    return {status.error_code(), file.path.string() + ": " + status.error_message()};
+  }
+
+  Service& service_;
+  const v1::Server& server_;
+  // By hash.
+  std::map<std::string, File> files_;
+  int64_t read_ = 0;
+  int64_t sent_ = 0;
+  int64_t total_ = 0;
+};
+
+}  // namespace
+
+void PrepareInputs(Service& service, const v1::Server& server, v1::CreateJobRequest& request) {
+  const bool needs_weights = request.spec().init() != v1::JobSpec::RANDOM &&
+                             request.kind() != v1::JOB_KIND_PREVIEW &&
+                             request.kind() != v1::JOB_KIND_DRY_RUN;
+  Uploader uploader(service, server);
+  int count = 0;
+  spec::ForEachInput(*request.mutable_spec(), [&](std::string_view key, std::string& input) {
+    const fs::path path = input;
+    const auto holds_it = [&](const std::string& folder) { return IsWithin(path, folder); };
+    if (!path.is_absolute() || std::ranges::any_of(server.allowed_folders(), holds_it)) return;
+    try {
+      if (!fs::exists(path)) ExpandGlob(path);
+    } catch (const InputError& error) {
+      throw UsageError("{}: {}", key, error.what());
+    }
+    if (server.shares_files()) return;
+
+    // Each input gets a folder of its own, which mirrors the last real one above it.
+    fs::path root = path.parent_path();
+    while (!fs::exists(root)) root = root.parent_path();
+    const fs::path mirror = std::to_string(count++);
+    for (const fs::path& file : FilesToSend(key, path, needs_weights)) {
+      v1::InputFile& entry = *request.add_inputs();
+      entry.set_path(mirror / file.lexically_relative(root));
+      entry.set_sha256(uploader.Add(file));
+    }
+    input = "upload:" + (mirror / path.lexically_relative(root)).string();
+  });
+  uploader.SendMissing();
+}
+
+}  // namespace ft::client
