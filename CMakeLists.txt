@@ -13,6 +13,8 @@ add_subdirectory(client)
 add_subdirectory(kernels)
 add_subdirectory(worker)
 
+include(cmake/install.cmake)
+
 option(FT_TESTS "Build the tests" ON)
 if(FT_TESTS)
   enable_testing()

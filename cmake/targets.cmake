@@ -24,7 +24,6 @@ endfunction()
 function(ft_program target)
   add_executable(${target})
   ft_configure(${target} ${ARGN})
-  set_property(GLOBAL APPEND PROPERTY ft_programs ${target})
 endfunction()
 
 # A GoogleTest binary in build/tests/, with RapidCheck for properties.

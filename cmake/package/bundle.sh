@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Installs the build folder $1 into $1/package with the system's libraries, and archives that.
+set -euo pipefail
+cd "$1"
+
+rm -rf package
+cmake --install . --prefix "$PWD/package" --strip >/dev/null
+strip --strip-unneeded package/lib/finetuned/*.a
+
+# glibc, the compiler's runtime and the GPU's driver must be those of the machine that runs it.
+theirs='/lib(c|m|dl|rt|util|resolv|pthread|gcc_s|stdc\+\+|cuda|nvidia-[a-z]+)\.so'
+mapfile -t libraries < <(find package/bin -type f ! -name ft-setup -exec ldd {} + |
+  awk '$3 ~ "^/(usr/)?lib" && $3 !~ "/wheels/" { print $3 }' | grep -Ev "$theirs" | sort -u)
+cp -L "${libraries[@]}" package/lib/
+
+mkdir package/share/finetuned/licenses
+dpkg-query -S "${libraries[@]/#*\//*/}" | cut -d: -f1 | sort -u | while read -r owner; do
+  gzip -9nc "/usr/share/doc/$owner/copyright" >"package/share/finetuned/licenses/$owner.gz"
+done
+
+# The link to this machine's wheels stays out. ft-setup makes it where the archive is unpacked.
+name=finetuned-$(package/bin/ftctl --version | cut -d' ' -f2)-linux-$(uname -m)
+tar --create --gzip --file "$name.tar.gz" --exclude package/wheels --owner=0 --group=0 \
+  --transform "s|^package|$name|" package
+echo "$1/$name.tar.gz: $(du -h "$name.tar.gz" | cut -f1), unpacked in $1/package: $(du -sh package | cut -f1)"
