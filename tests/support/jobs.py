@@ -181,6 +181,8 @@ class Trainer(Runner):
                     [BIN / "ft-trainer", job, *flags],
                     env=shared | own,
                     bufsize=0,
+                    # A small pipe keeps the trainer within a few steps of a test that follows it.
+                    pipesize=4096,
                     stdin=subprocess.DEVNULL,
                     stdout=log if rank else subprocess.PIPE,
                     stderr=log,

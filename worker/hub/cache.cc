@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <openssl/evp.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <array>
 #include <chrono>
@@ -30,6 +31,11 @@ int64_t SizeOnDisk(const fs::path& file) {
 }
 
 fs::path Incomplete(const fs::path& blob) { return blob.string() + ".incomplete"; }
+
+// A team's cache may be mounted read-only. It still serves what it holds.
+bool IsReadOnly(const fs::path& folder) {
+  return access(folder.c_str(), W_OK) != 0 && errno != ENOENT;
+}
 
 void WriteIfChanged(const fs::path& file, std::string_view text) {
   if (fs::exists(file) && ReadFile(file) == text) return;
@@ -113,6 +119,7 @@ std::optional<Listing> RepoCache::FindListing(const std::string& commit) const {
 bool RepoCache::IsPublic() const { return fs::exists(folder_ / kPublicMark); }
 
 void RepoCache::Remember(const std::string& revision, const HubApi::Revision& resolved) const {
+  if (IsReadOnly(folder_)) return;
   fs::create_directories(SnapshotFolder(resolved.commit));
   if (revision != resolved.commit) WriteIfChanged(folder_ / "refs" / revision, resolved.commit);
   if (resolved.is_public) {
@@ -123,6 +130,7 @@ void RepoCache::Remember(const std::string& revision, const HubApi::Revision& re
 }
 
 void RepoCache::Remember(const std::string& commit, const Listing& listing) const {
+  if (IsReadOnly(folder_)) return;
   Json tree = {{"format_version", kTreeFormat}, {"files", Json::object()}};
   for (const auto& [path, file] : listing) {
     Json& entry = tree["files"][path] = {{"size", file.size}, {"blob_id", file.git_hash}};

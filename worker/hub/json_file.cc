@@ -78,7 +78,8 @@ const Json& Fields::Get(const std::string& key) const {
 
 bool Fields::IsSet(const std::string& key) const {
   const Json& value = Get(key);
-  return !value.empty() && value != false && value != 0 && value != "";
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.empty() && value != false && value != 0;
 }
 
 bool Fields::Flag(const std::string& key, bool fallback) const {

@@ -215,8 +215,9 @@ TensorWriter::TensorWriter(const fs::path& folder, std::string_view stem,
 
 void TensorWriter::AddFile(const fs::path& path, std::vector<TensorInfo> tensors) {
   // With the widest elements first, every tensor is aligned.
-  std::ranges::stable_partition(tensors,
-                                [](const TensorInfo& t) { return ElementBytes(t.type) == 4; });
+  std::ranges::sort(tensors, {}, [](const TensorInfo& tensor) {
+    return std::pair(-ElementBytes(tensor.type), std::string_view(tensor.name));
+  });
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t end = 0;
   for (const TensorInfo& tensor : tensors) {
