@@ -1,0 +1,88 @@
+"""A job's local files: where they are, and their upload to a remote coordinator."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ft.v1 import jobs_pb2, spec_pb2
+
+from finetuned.connection import Connection
+
+_HUB_ID = re.compile(r"(?!.*\.(csv|gz|(nd)?json|jsonl|parquet|tsv|txt)$)\w[\w.-]*(/[\w.-]+)?", re.I)
+_MODEL_FILE = re.compile(r".*\.(json|jinja|model|tiktoken|safetensors)|merges\.txt")
+_BESIDE_TOKENIZER = re.compile(
+    r"(.*tokenizer_config|added_tokens|config|special_tokens_map|vocab)\.json"
+    r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
+)
+
+
+def each_input(spec: spec_pb2.JobSpec) -> list[tuple[Any, str]]:
+    """Each message and field that holds a path or a Hub id."""
+    fields: list[tuple[Any, str]] = [(spec, "model"), (spec, "tokenizer"), (spec.lora, "adapter")]
+    fields += [(source, "path") for source in (*spec.data.train, *spec.data.eval)]
+    if spec.data.chat_template != "chatml":
+        fields.append((spec.data, "chat_template"))
+    return [(message, field) for message, field in fields if getattr(message, field)]
+
+
+def make_paths_absolute(spec: spec_pb2.JobSpec, folder: Path) -> None:
+    for message, field in each_input(spec):
+        text = getattr(message, field)
+        path = folder / os.path.expanduser(text)
+        if field not in ("model", "path") or not _HUB_ID.fullmatch(text) or path.exists():
+            setattr(message, field, str(path.parent.resolve() / path.name))
+    if spec.output_dir:
+        spec.output_dir = str((folder / os.path.expanduser(spec.output_dir)).resolve())
+
+
+def _files_to_send(field: str, path: Path, root: Path) -> list[Path]:
+    if not path.exists() or (field == "path" and path.is_dir()):
+        base, pattern = (path, "**") if path.exists() else (root, str(path.relative_to(root)))
+        files = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]
+    elif path.is_dir():
+        files = [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
+    elif field == "tokenizer":
+        files = [path, *(file for file in root.iterdir() if _BESIDE_TOKENIZER.fullmatch(file.name))]
+    else:
+        files = [path]
+    found = sorted({file for file in files if file.is_file()})
+    if not found:
+        raise FileNotFoundError(f"{path}: no such file")
+    return found
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 1 << 20), b"")
+
+
+def _upload_requests(path: Path, sha256: str) -> Iterator[jobs_pb2.UploadRequest]:
+    yield jobs_pb2.UploadRequest(sha256=sha256, size_bytes=path.stat().st_size)
+    yield from (jobs_pb2.UploadRequest(data=piece) for piece in _pieces(path))
+
+
+def upload_inputs(
+    connection: Connection, server: jobs_pb2.Server, request: jobs_pb2.CreateJobRequest
+) -> None:
+    """Sends the files that the coordinator lacks, and makes the request name the uploads."""
+    by_hash = {}
+    for number, (message, field) in enumerate(each_input(request.spec)):
+        path = Path(getattr(message, field))
+        if not path.is_absolute() or any(map(path.is_relative_to, server.allowed_folders)):
+            continue
+        root = next(parent for parent in path.parents if parent.exists())
+        for file in _files_to_send(field, path, root):
+            digest = hashlib.sha256()
+            for piece in _pieces(file):
+                digest.update(piece)
+            by_hash[digest.hexdigest()] = file
+            request.inputs.add(path=f"{number}/{file.relative_to(root)}", sha256=digest.hexdigest())
+        setattr(message, field, f"upload:{number}/{path.relative_to(root)}")
+    asked = jobs_pb2.FindMissingUploadsRequest(sha256=by_hash)
+    for sha256 in connection.call("FindMissingUploads", asked).sha256:
+        connection.send("Upload", partial(_upload_requests, by_hash[sha256], sha256))
