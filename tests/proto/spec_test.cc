@@ -181,8 +181,9 @@ TEST(Spec, PathsStartFromTheFileAndHubIdsStay) {
   EXPECT_EQ(spec.output_dir(), folder / "out");
   std::vector<fs::path> paths;
   ForEachInput(spec, [&](std::string_view, std::string& path) { paths.emplace_back(path); });
-  EXPECT_THAT(paths, testing::ElementsAre("org/model", "org/set", folder / "local/set", folder / "gone/a.jsonl",
-                                          folder / "x/*", folder / "b.csv"));
+  EXPECT_THAT(paths,
+              testing::ElementsAre("org/model", "org/set", folder / "local/set",
+                                   folder / "gone/a.jsonl", folder / "x/*", folder / "b.csv"));
 }
 
 // Most damage is refused. Whatever is not must survive being resolved again and written out.
