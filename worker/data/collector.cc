@@ -29,6 +29,10 @@ void Collector::Add(const Document& document, int64_t input, bool for_eval) {
     if (++seen_since_broken_ == kRowsToSearch) Stop({});
     return;
   }
+  if (document.rows.empty()) {
+    ++losses_.dropped;
+    return findings_.Add(Findings::Level::kWarning, place, "dropped for being empty");
+  }
   CheckPairing(document.rows.size() == 2, place);
   if (document.starts) {
     documents_ += !for_eval;

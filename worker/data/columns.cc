@@ -26,7 +26,8 @@ constexpr std::array<std::array<std::string_view, 6>, kFieldCount> kColumnNames 
     {"input", "context"},
     {"system", "system_prompt"},
     {"history"},
-    {"tools", "functions"},
+    {"tools"},
+    {"functions"},
     {"reasoning_content"},
     {"chat_template_kwargs"},
 }};
@@ -47,7 +48,7 @@ const std::vector<ShapeRule>& ShapeRules() {
        "preference pairs",
        {kChosen, kRejected},
        {kPrompt, kMessages, kInput, kSystem, kHistory, kTools, kTemplateArgs}},
-      {Shape::kMessages, "chats", {kMessages}, {kSystem, kTools, kTemplateArgs}},
+      {Shape::kMessages, "chats", {kMessages}, {kSystem, kTools, kFunctions, kTemplateArgs}},
       {Shape::kCompletion,
        "prompt and completion",
        {kPrompt, kCompletion},
@@ -75,7 +76,9 @@ class Matcher {
       const std::string name = FoldName(cell.first.str());
       const bool is_chosen = !name.empty() && std::count(chosen.begin(), chosen.end(), name) > 0;
       for (size_t field = 0; field < kFieldCount; ++field) {
-        if (is_chosen ? chosen[field] == name : chosen[field].empty() && IsNameOf(field, name)) {
+        // `{labels: input_ids}` leaves the ids where they are.
+        const bool is_free = !is_chosen || field == IndexOf(Field::kInputIds);
+        if (chosen[field].empty() ? is_free && IsNameOf(field, name) : chosen[field] == name) {
           Offer(field, cell, name == kColumnNames[field][0]);
         }
       }
@@ -191,7 +194,6 @@ class Matcher {
   }
 
   [[noreturn]] void ThrowNoShape() const {
-    if (row_.empty()) throw InputError("the row is empty");
     for (const ShapeRule& rule : ShapeRules()) {
       const auto found = [&](Field field) { return Find(field) != nullptr; };
       if (UsesAllChosen(rule) && std::all_of(rule.needs.begin(), rule.needs.end(), found)) {
@@ -249,9 +251,8 @@ Fields Columns::Read(const Value& row) const {
     const Matcher matcher(row.dict(), chosen_);
     return matcher.Take(matcher.ChooseShape());
   }
-  if (row.absent() || !(row.is_list() || row.is_string())) {
-    throw InputError("expected a row such as {{\"messages\": [...]}}, found {}",
-                     row.absent() ? "an empty one" : row.KindName());
+  if (!row.is_list() && !row.is_string()) {
+    throw InputError("expected a row such as {{\"messages\": [...]}}, found {}", row.KindName());
   }
   Fields fields{.shape = row.is_list() ? Shape::kMessages : Shape::kText,
                 .description = row.is_list() ? "chats" : "text"};

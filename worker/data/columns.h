@@ -27,10 +27,11 @@ enum class Field : uint8_t {
   kSystem,
   kHistory,
   kTools,
+  kFunctions,
   kReasoning,
   kTemplateArgs,
 };
-constexpr size_t kFieldCount = 16;
+constexpr size_t kFieldCount = 17;
 
 enum class Shape : uint8_t { kTokens, kPreference, kMessages, kCompletion, kText };
 
@@ -51,7 +52,8 @@ class Columns {
   Columns(const v1::DataSpec& data, const v1::DataSource& source);
 
   bool IsKnown(std::string_view name) const;
-  // Throws an InputError if no shape fits, more than one does, or a needed cell is empty.
+  // `row` must not be empty. Throws an InputError if no shape fits, more than one does, or a needed
+  // cell is empty.
   Fields Read(const Value& row) const;
 
  private:

@@ -125,15 +125,4 @@ Dataset PrepareDataset(const DataRequest& request) {
           .tokenizer_files = model.ResultFiles(entry.folder)};
 }
 
-std::vector<v1::RowEvent> PreviewRows(const DataRequest& /*request*/, const Dataset& dataset,
-                                      int64_t count) {
-  std::vector<v1::RowEvent> events(std::clamp<int64_t>(count, 0, dataset.train.size()));
-  for (size_t i = 0; i < events.size(); ++i) {
-    const TokenRow row = dataset.train[i];
-    events[i].mutable_input_ids()->Add(row.ids.begin(), row.ids.end());
-    events[i].mutable_labels()->Add(row.labels.begin(), row.labels.end());
-  }
-  return events;
-}
-
 }  // namespace ft::data

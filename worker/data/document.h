@@ -25,7 +25,7 @@ struct Document {
   // If set, the record is broken and the rest is void.
   std::string error;
 
-  // One, or the chosen and the rejected row of a pair.
+  // One, or the chosen and the rejected row of a pair. None if the record is empty.
   std::vector<Tokens> rows;
   // Text is split into rows when it is long, and a text file comes in pieces.
   bool is_text = false;

@@ -1,47 +1,39 @@
 #pragma once
-#include "common/files.h"
+
+#include <array>
+#include <optional>
+
+#include "worker/data/chat_encoder.h"
 #include "worker/data/columns.h"
-#include "worker/data/dataset.h"
 #include "worker/data/document.h"
-#include "worker/data/token_ids.h"
-#include "worker/data/value/json.h"
+#include "worker/data/readers/reader.h"
+#include "worker/data/text_model.h"
 
 namespace ft::data {
 
-// The job's tokenizer and template.
-class TextModel {
- public:
-  explicit TextModel(const DataRequest& request) : vocab_size_(request.vocab_size) {}
-  std::string CacheKey() const { return {}; }
-  int64_t vocab_size() const { return vocab_size_; }
-  void WriteGeneratedFiles(const fs::path& /*folder*/) {}
-  std::vector<fs::path> ResultFiles(const fs::path& /*folder*/) const { return {}; }
-
- private:
-  int64_t vocab_size_;
-};
-
+// Turns records of any shape into tokens and labels. One thread's.
 class Encoder {
  public:
-  Encoder(const DataRequest& request, TextModel& /*model*/) : request_(request) {}
+  // Rows of token ids must stay below `vocab_size`.
+  Encoder(const DataRequest& request, TextModel& model, int64_t vocab_size);
 
-  Document Encode(const Record& record, const Columns& columns) {
-    Document document{.line = record.line, .error = record.error};
-    if (!document.error.empty()) return document;
-    try {
-      const Fields fields =
-          columns.Read(record.json.empty() ? record.value : ParseJson(record.json));
-      if (fields.shape != Shape::kTokens) throw InputError("only rows of input_ids can be read");
-      document.shape = fields.description;
-      document.rows.push_back(ReadTokenIds(fields, request_.vocab_size));
-    } catch (const InputError& error) {
-      document.error = error.what();
-    }
-    return document;
-  }
+  // A broken record comes back with its error. Only a SetupError is thrown.
+  Document Encode(const Record& record, const Columns& columns);
 
  private:
+  void EncodeFields(const Fields& fields, Document& document);
+  void EncodeChat(const Chat& chat, Document& document);
+  // Text without a template, supervised from the byte `first_trained` on.
+  void EncodePlain(std::string_view text, size_t first_trained, Document& document);
+  void CheckVocabulary(const Document& document);
+  TokenizerSession& session();
+
   const DataRequest& request_;
+  TextModel& model_;
+  int64_t vocab_size_;
+  std::optional<TokenizerSession> session_;
+  // Without tools and with them.
+  std::array<std::optional<ChatEncoder>, 2> chat_encoders_;
 };
 
 }  // namespace ft::data

@@ -52,13 +52,14 @@ void Packer::AddWhole(const Document& document) {
     longest = std::max<int64_t>(longest, tokens.ids.size());
     rows.push_back(Part(tokens, 0, max_length_));
   }
-  if (longest <= max_length_) return Write(rows);
+  if (longest <= max_length_) {
+    Write(rows);
+    return;
+  }
 
   const std::string reason = fmt::format("for being over {} tokens", FormatCount(max_length_));
   if (spec_.overflow() == v1::DataSpec::OVERFLOW_TRUNCATE) {
-    const int64_t before = writer_.rows();
-    Write(rows);
-    if (writer_.rows() == before) return;
+    if (!Write(rows, " once truncated " + reason)) return;
     ++losses_.truncated;
     findings_.Add(Findings::Level::kWarning, place_, "truncated " + reason);
   } else if (spec_.overflow() == v1::DataSpec::OVERFLOW_DROP) {
@@ -86,13 +87,12 @@ void Packer::WritePending(bool all) {
   pending_.labels.erase(pending_.labels.begin(), pending_.labels.begin() + begin);
 }
 
-void Packer::Write(std::span<const TokenRow> rows) {
+bool Packer::Write(std::span<const TokenRow> rows, std::string_view drop_reason) {
   if (std::any_of(rows.begin(), rows.end(), [](auto row) { return CountSupervised(row) == 0; })) {
     ++losses_.dropped;
     findings_.Add(Findings::Level::kWarning, place_,
-                  fmt::format("dropped for having no token to train on within a length of {}",
-                              FormatCount(max_length_)));
-    return;
+                  fmt::format("dropped for having no token to train on{}", drop_reason));
+    return false;
   }
   for (const TokenRow& row : rows) {
     if (context_length_ > 0 && std::ssize(row.ids) > context_length_) {
@@ -102,6 +102,7 @@ void Packer::Write(std::span<const TokenRow> rows) {
     }
     writer_.Add(row);
   }
+  return true;
 }
 
 }  // namespace ft::data

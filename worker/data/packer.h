@@ -35,7 +35,8 @@ class Packer {
  private:
   void AddWhole(const Document& document);
   void WritePending(bool all);
-  void Write(std::span<const TokenRow> rows);
+  // False if the rows were dropped instead.
+  bool Write(std::span<const TokenRow> rows, std::string_view drop_reason = {});
 
   const v1::DataSpec& spec_;
   int64_t context_length_;

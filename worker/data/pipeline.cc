@@ -150,6 +150,7 @@ void EncodeInputs(const DataRequest& request, std::span<const Input> inputs, Tex
   }
   BatchReader reader(request, inputs, columns);
   Turnstile turnstile;
+  const int64_t vocab_size = model.vocab_size();
 
   const auto collect = [&](const Batch& batch, const std::vector<Document>& documents) {
     if (!batch.remark.empty()) collector.Remark(batch.input, batch.remark);
@@ -162,7 +163,7 @@ void EncodeInputs(const DataRequest& request, std::span<const Input> inputs, Tex
   };
   const auto work = [&] {
     try {
-      Encoder encoder(request, model);
+      Encoder encoder(request, model, vocab_size);
       while (std::optional<Batch> batch = reader.Next()) {
         const std::vector<Document> documents =
             EncodeBatch(*batch, inputs[batch->input], columns[batch->input], encoder);

@@ -10,6 +10,9 @@
 #include "common/errors.h"
 #include "proto/spec/spec.h"
 #include "worker/data/dataset.h"
+#include "worker/data/jinja/template.h"
+#include "worker/data/tokenizer/files.h"
+#include "worker/data/tokenizer/tokenizer.h"
 #include "worker/data/value/json.h"
 #include "worker/data/value/print.h"
 
@@ -31,6 +34,7 @@ Value RowsToValue(const TokenRows& rows) {
   return items;
 }
 
+// {"job": path, "vocab_size": ..., and the rest of a DataRequest}
 Value Prepare(const Value& call) {
   std::ostringstream log;
   spdlog::set_default_logger(
@@ -66,8 +70,29 @@ Value Prepare(const Value& call) {
               {"log", log.str()}};
 }
 
+// {"tokenizer": path, "texts": [...]}
+Value Tokenise(const Value& call) {
+  const std::filesystem::path path = call["tokenizer"].str();
+  const Tokenizer tokenizer(call["as_written"].truthy()
+                                ? ReadJson(path)
+                                : ReadDefinition(FindTokenizerFiles(path, path)));
+  TokenizerSession session(tokenizer);
+  List results;
+  for (const Value& text : call["texts"].list())
+    results.push_back(Integers(session.Encode(text.str()).ids));
+  return Dict{{"ids", results}, {"prefix", Integers(tokenizer.prefix())}};
+}
+
+// {"template": source, "variables": {...}, "date": "YYYY-MM-DD"}
+Value Render(const Value& call) {
+  const jinja::Template source(call["template"].str());
+  return Dict{{"text", source.Render(call["variables"].dict(), call["date"].str()).text}};
+}
+
 Value Answer(const Value& call) {
   try {
+    if (call["tokenizer"].is_defined()) return Tokenise(call);
+    if (call["template"].is_defined()) return Render(call);
     return Prepare(call);
   } catch (const InputError& error) {
     return Dict{{"error", error.what()}};

@@ -183,6 +183,7 @@ void Print(const Value& value, Text& out) {
         PrintRepr(entry.second, out);
       }
       return out.Append("}");
+    case Kind::kGenerator:
     case Kind::kObject:
       throw InputError("{} cannot be printed", value.KindName());
   }

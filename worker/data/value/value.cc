@@ -81,6 +81,12 @@ Value Value::Tuple(List items) {
   return value;
 }
 
+Value Value::Generator(List items) {
+  Value value(std::move(items));
+  value.kind_ = Kind::kGenerator;
+  return value;
+}
+
 Value Value::Object(std::shared_ptr<void> object) {
   Value value(Kind::kObject, 0);
   value.data_ = std::move(object);
@@ -107,6 +113,7 @@ Value::Value(Dict entries) : kind_(Kind::kDict) {
 
 void Value::Contain(const Value& part) {
   if (part.depth_ >= kMaxDepth) throw InputError("nested more than {} levels deep", kMaxDepth);
+  if (part.object()) throw InputError("a list or dict cannot hold {}", part.KindName());
   depth_ = std::max<int>(depth_, part.depth_ + 1);
   bits_ += part.weight();
 }
@@ -131,7 +138,7 @@ const Text& Value::text() const {
 }
 
 const List& Value::list() const {
-  if (!is_list()) ThrowExpected("a list");
+  if (!is_list() && !is_generator()) ThrowExpected("a list");
   return *static_cast<const List*>(data_.get());
 }
 
@@ -190,17 +197,9 @@ bool Value::truthy() const {
 int64_t Value::weight() const { return sizeof(Value) + (data_ ? bits_ : 0); }
 
 std::string_view Value::KindName() const {
-  constexpr std::array kNames = {"nothing",
-                                 "null",
-                                 "a boolean",
-                                 "an integer",
-                                 "a number",
-                                 "a huge integer",
-                                 "a string",
-                                 "a list",
-                                 "a tuple",
-                                 "an object",
-                                 "a function or namespace"};
+  constexpr std::array kNames = {
+      "nothing",  "null",   "a boolean", "an integer",  "a number",  "a huge integer",
+      "a string", "a list", "a tuple",   "a generator", "an object", "a function or namespace"};
   return kNames[static_cast<int>(kind_)];
 }
 
@@ -211,7 +210,7 @@ bool Value::operator==(const Value& other) const {
   if (data_ == other.data_) return true;
   if (is_list()) return list() == other.list();
   if (is_dict()) return SameEntries(dict(), other.dict());
-  return kind_ != Kind::kObject && str() == other.str();
+  return (is_string() || kind_ == Kind::kDigits) && str() == other.str();
 }
 
 void Put(Dict& dict, Value key, Value value) {

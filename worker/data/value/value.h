@@ -28,6 +28,8 @@ struct Text {
   std::string bytes;
   // In order. Bytes outside every run have no origin.
   std::vector<Run> runs;
+  // Jinja's Markup, which escapes whatever is added to it.
+  bool markup = false;
 };
 
 class Value;
@@ -49,8 +51,10 @@ class Value {
     kString,
     kList,
     kTuple,
+    // What a filter such as `map` yields: it is true even when empty, and has no length.
+    kGenerator,
     kDict,
-    // The template engine's own: a namespace, a loop or a function.
+    // The template engine's own: a namespace, a loop or a function. No list or dict holds one.
     kObject,
   };
 
@@ -63,6 +67,7 @@ class Value {
   static Value Float(double value);
   static Value Digits(std::string digits);
   static Value Tuple(List items);
+  static Value Generator(List items);
   static Value Object(std::shared_ptr<void> object);
 
   // NOLINTBEGIN(google-explicit-constructor): these make literals readable.
@@ -83,6 +88,7 @@ class Value {
   bool is_number() const { return is_integral() || kind_ == Kind::kFloat; }
   bool is_string() const { return kind_ == Kind::kString; }
   bool is_list() const { return kind_ == Kind::kList || kind_ == Kind::kTuple; }
+  bool is_generator() const { return kind_ == Kind::kGenerator; }
   bool is_dict() const { return kind_ == Kind::kDict; }
 
   // Each throws an InputError if the value is of another kind.

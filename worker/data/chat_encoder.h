@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "worker/data/chat_template.h"
+#include "worker/data/document.h"
+#include "worker/data/text_model.h"
+
+namespace ft::data {
+
+// Supervises each token that has a byte in one of `ranges`, which are in order. So a token that
+// spans the end of a prompt belongs to the reply.
+Tokens Label(const Encoding& encoding, std::span<const Range> ranges);
+
+// Turns chats into tokens, and finds their replies in the template's output. A reply is what the
+// model would have to write: all that follows the generation prompt, through its stop token.
+// One thread's.
+class ChatEncoder {
+ public:
+  ChatEncoder(const DataRequest& request, TextModel& model, TokenizerSession& session,
+              bool with_tools);
+
+  // Adds one row to `document`.
+  void Encode(const Chat& chat, Document& document);
+
+ private:
+  class ReplyFinder;
+
+  std::string LearnTurnEnd();
+
+  v1::DataSpec::TrainOn train_on_;
+  const Tokenizer& tokenizer_;
+  TokenizerSession& session_;
+  ChatTemplate template_;
+  std::string eos_;
+  // What the template closes a reply with, such as "<|im_end|>". May be empty.
+  std::string turn_end_;
+};
+
+}  // namespace ft::data

@@ -1,0 +1,184 @@
+#include "worker/data/tokenizer/bpe.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "common/errors.h"
+#include "worker/data/tokenizer/byte_level.h"
+#include "worker/data/value/utf8.h"
+
+namespace ft::data {
+namespace {
+
+uint64_t PackPair(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+
+// A merge is written as "left right" or as ["left", "right"].
+std::pair<std::string_view, std::string_view> PartsOf(const Value& merge) {
+  if (merge.is_list() && merge.list().size() == 2) {
+    return {merge.list()[0].str(), merge.list()[1].str()};
+  }
+  const std::string_view text = merge.str();
+  const size_t space = text.find(' ');
+  if (space == text.npos) throw InputError("the merge {} is not two tokens", Quoted(text));
+  return {text.substr(0, space), text.substr(space + 1)};
+}
+
+}  // namespace
+
+Bpe::Bpe(const Value& model, bool byte_level)
+    : byte_level_(byte_level),
+      ignore_merges_(model["ignore_merges"].truthy()),
+      fuse_unknown_(model["fuse_unk"].truthy()) {
+  if (!model["type"].Is("BPE") && (model["type"].is_defined() || !model["merges"].is_list())) {
+    throw InputError("the model {} is not supported; only BPE is",
+                     model["type"].is_string() ? Quoted(model["type"].str()) : "without merges");
+  }
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (model[key].truthy()) throw InputError("BPE with {} is not supported", key);
+  }
+  ids_.reserve(model["vocab"].dict().size());
+  for (const auto& [spelling, number] : model["vocab"].dict()) {
+    const int64_t id = number.integer();
+    if (id < 0 || id >= kMaxVocabulary) {
+      throw InputError("the token id {} is outside the limit of {}", id, kMaxVocabulary);
+    }
+    if (id >= size()) spellings_.resize(id + 1);
+    if (spellings_[id].is_defined()) throw InputError("two tokens have the id {}", id);
+    spellings_[id] = spelling;
+    ids_.emplace(spelling.str(), id);
+  }
+  const bool byte_fallback = model["byte_fallback"].truthy();
+  for (int byte = 0; byte < 256; ++byte) {
+    byte_ids_[byte] = byte_level      ? Find(SpellBytes(std::string(1, static_cast<char>(byte))))
+                      : byte_fallback ? Find(fmt::format("<0x{:02X}>", byte))
+                                      : -1;
+  }
+  if (model["unk_token"].is_string()) unknown_id_ = Find(model["unk_token"].str());
+  splits_at_spaces_ = !byte_level && !ignore_merges_ && Find(kSpaceMark) >= 0;
+  ReadMerges(model["merges"].list());
+}
+
+void Bpe::ReadMerges(const List& merges) {
+  merges_.resize(std::bit_ceil(2 * merges.size() + 1));
+  std::string joined;
+  for (size_t rank = 0; rank < merges.size(); ++rank) {
+    const auto [left, right] = PartsOf(merges[rank]);
+    joined.assign(left).append(right);
+    const std::array ids = {Find(left), Find(right), Find(joined)};
+    if (std::count(ids.begin(), ids.end(), -1) > 0) {
+      throw InputError("the merge of {} and {} is outside the vocabulary", Quoted(left),
+                       Quoted(right));
+    }
+    const uint64_t pair = PackPair(ids[0], ids[1]);
+    merges_[SlotOf(pair)] = {pair, static_cast<int32_t>(rank), ids[2]};
+    if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) splits_at_spaces_ = false;
+  }
+}
+
+size_t Bpe::SlotOf(uint64_t pair) const {
+  const size_t mask = merges_.size() - 1;
+  size_t slot = (pair * 0x9E3779B97F4A7C15ULL >> 40) & mask;
+  while (merges_[slot].pair != pair && merges_[slot].pair != kNoPair) slot = (slot + 1) & mask;
+  return slot;
+}
+
+int32_t Bpe::Find(std::string_view spelling) const {
+  const auto found = ids_.find(spelling);
+  return found == ids_.end() ? -1 : found->second;
+}
+
+std::string Bpe::Bytes(int32_t id) const {
+  if (id >= size() || !spellings_[id].is_defined()) return {};
+  std::string text = spellings_[id].str();
+  if (byte_level_) return UnspellBytes(text).value_or(text);
+  if (const auto* byte = std::find(byte_ids_.begin(), byte_ids_.end(), id);
+      byte != byte_ids_.end()) {
+    return {static_cast<char>(byte - byte_ids_.begin())};
+  }
+  for (size_t at = 0; (at = text.find(kSpaceMark, at)) != text.npos;) {
+    text.replace(at, kSpaceMark.size(), " ");
+  }
+  return text;
+}
+
+void Bpe::Encode(std::string_view word, std::vector<Symbol>& symbols) const {
+  symbols.clear();
+  if (ignore_merges_) {
+    const int32_t id = byte_level_ ? Find(SpellBytes(word)) : Find(word);
+    if (id >= 0) return symbols.push_back({id, static_cast<uint32_t>(word.size())});
+  }
+  Split(word, symbols);
+  ApplyMerges(symbols);
+}
+
+// As in tokenizers, a character with no token, no byte tokens and no unknown token is left out.
+void Bpe::Split(std::string_view word, std::vector<Symbol>& symbols) const {
+  bool after_unknown = false;
+  for (uint32_t begin = 0, end = 0; begin < word.size(); begin = end) {
+    end = begin + (byte_level_ ? 1 : CharacterAt(word, begin).size);
+    const std::string_view unit = word.substr(begin, end - begin);
+    const int32_t id = byte_level_ ? byte_ids_[static_cast<uint8_t>(unit[0])] : Find(unit);
+    const bool fuses = std::exchange(after_unknown, false) && fuse_unknown_;
+    if (id >= 0) {
+      symbols.push_back({id, end});
+    } else if (std::all_of(unit.begin(), unit.end(),
+                           [&](uint8_t b) { return byte_ids_[b] >= 0; })) {
+      for (const uint8_t byte : unit) symbols.push_back({byte_ids_[byte], ++begin});
+    } else if (unknown_id_ >= 0) {
+      if (fuses) symbols.pop_back();
+      symbols.push_back({unknown_id_, end});
+      after_unknown = true;
+    }
+  }
+}
+
+// The lowest rank first, and of equals the leftmost. A heap keeps a long word at n log n.
+void Bpe::ApplyMerges(std::vector<Symbol>& symbols) const {
+  const int32_t count = symbols.size();
+  if (count < 2) return;
+  struct Link {
+    int32_t previous;
+    int32_t next;
+  };
+  thread_local std::vector<Link> link_storage;
+  thread_local std::vector<uint64_t> heap_storage;
+  std::vector<Link>& links = link_storage;
+  std::vector<uint64_t>& heap = heap_storage;
+  links.resize(count);
+  heap.clear();
+
+  const auto merge_at = [&](int32_t left) -> const Merge* {
+    if (left < 0 || symbols[left].id < 0 || links[left].next == count) return nullptr;
+    const Merge& merge = merges_[SlotOf(PackPair(symbols[left].id, symbols[links[left].next].id))];
+    return merge.pair == kNoPair ? nullptr : &merge;
+  };
+  const auto offer = [&](int32_t left) {
+    if (const Merge* merge = merge_at(left)) {
+      heap.push_back(PackPair(merge->rank, left));
+      std::push_heap(heap.begin(), heap.end(), std::greater());
+    }
+  };
+  for (int32_t i = 0; i < count; ++i) {
+    links[i] = {i - 1, i + 1};
+    offer(i);
+  }
+  while (!heap.empty()) {
+    std::pop_heap(heap.begin(), heap.end(), std::greater());
+    const auto left = static_cast<int32_t>(heap.back());
+    const Merge* merge = merge_at(left);
+    const bool stale = !merge || PackPair(merge->rank, left) != heap.back();
+    heap.pop_back();
+    if (stale) continue;
+    const int32_t right = links[left].next;
+    symbols[left] = {merge->id, symbols[right].end};
+    symbols[right].id = -1;
+    links[left].next = links[right].next;
+    if (links[left].next != count) links[links[left].next].previous = left;
+    offer(links[left].previous);
+    offer(left);
+  }
+  std::erase_if(symbols, [](const Symbol& symbol) { return symbol.id < 0; });
+}
+
+}  // namespace ft::data
