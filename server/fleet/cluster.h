@@ -1,0 +1,92 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/fleet/dispatcher.h"
+
+namespace ft::server {
+
+// Who makes a call.
+struct Caller {
+  std::string user;
+  // May see and change everyone's jobs.
+  bool admin = false;
+  // Came over the Unix socket.
+  bool owner = false;
+};
+
+// A job that has passed every check which needs no knowledge of other jobs.
+struct Submission {
+  std::string id;
+  v1::JobKind kind = v1::JOB_KIND_TRAIN;
+  v1::JobSpec spec;
+  v1::Pins pins;
+  std::string request_id;
+  std::optional<v1::HubAccess> hub;
+  // Resolved, and set only if the coordinator is to fill it.
+  std::string output_dir;
+  int preview_rows = 0;
+  bool export_merged = false;
+  bool validate_only = false;
+};
+
+// The cluster at one moment, for metrics.
+struct Census {
+  double now = 0;
+  // Those that hold devices, and those that have just ended.
+  std::vector<JobRecord> jobs;
+  std::vector<v1::Worker> workers;
+  int64_t queued_jobs = 0;
+  double longest_wait_seconds = 0;
+  Totals totals;
+};
+
+// All of the coordinator's state, and what callers may do to it. It has no threads, clock or
+// network: see Coordinator. A method that throws a Refusal has changed nothing.
+class Cluster {
+ public:
+  explicit Cluster(Context& context);
+
+  // Returns the earlier job, with its own id, for a repeated request.
+  v1::Job Create(const Caller& caller, const Submission& submission);
+  v1::Job Get(const Caller& caller, const std::string& id) const;
+  v1::ListJobsResponse List(const Caller& caller, const v1::ListJobsRequest& request) const;
+  // `next` is PAUSED or CANCELLED.
+  v1::Job Stop(const Caller& caller, const std::string& id, State next);
+  // The request's spec, if any, has been resolved.
+  v1::Job Resume(const Caller& caller, const v1::ResumeJobRequest& request);
+  void Delete(const Caller& caller, const std::string& id);
+  v1::CaptureJobResponse Capture(const Caller& caller, const v1::CaptureJobRequest& request);
+  std::vector<v1::Artifact> Artifacts(const Caller& caller, const std::string& id) const;
+  // Throws unless the job exists and the caller may see it.
+  JobPtr Find(const Caller& caller, const std::string& id) const;
+
+  v1::ListWorkersResponse ListWorkers() const;
+  v1::Worker Drain(const v1::DrainWorkerRequest& request);
+  // Tells every running job to checkpoint and queue again, and starts no more.
+  v1::ShutDownResponse Close();
+  Census TakeCensus() const;
+
+  // Lets `seconds` pass for leases, limits and back-offs.
+  void Tick(double seconds);
+  // Ends every transaction.
+  void Dispatch() { dispatcher_.Run(); }
+
+  const JobTable& table() const { return table_; }
+  Attempts& attempts() { return attempts_; }
+  Workers& workers() { return workers_; }
+
+ private:
+  v1::Job Describe(const JobRecord& record) const;
+  void Enqueue(const JobPtr& record, const std::optional<v1::HubAccess>& hub);
+
+  Context& context_;
+  JobTable table_;
+  Attempts attempts_;
+  Workers workers_;
+  Dispatcher dispatcher_;
+};
+
+}  // namespace ft::server

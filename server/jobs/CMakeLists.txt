@@ -1,0 +1,6 @@
+find_package(SQLiteCpp REQUIRED)
+
+ft_proto_library(ft_record FOLDER server/jobs NAMES record DEPS ft_fleet_api)
+ft_library(ft_jobs
+  SOURCES attempts.cc job_table.cc output_dir.cc secrets.cc storage.cc store.cc uploads.cc
+  DEPS ft_common ft_record SQLiteCpp spdlog::spdlog)

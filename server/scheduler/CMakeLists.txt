@@ -1,0 +1,1 @@
+ft_library(ft_scheduler HOT SOURCES scheduler.cc)
