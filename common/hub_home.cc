@@ -4,6 +4,7 @@
 
 #include "common/environment.h"
 #include "common/files.h"
+#include "common/text.h"
 
 namespace ft {
 
@@ -20,6 +21,11 @@ std::string LocalHubToken() {
   std::string token;
   std::istringstream(text) >> token;
   return token;
+}
+
+bool IsHubVariable(const std::string& name) {
+  return name.starts_with("HF_") || name.starts_with("HUGGING") || name == "XDG_CACHE_HOME" ||
+         ToLower(name).ends_with("_proxy");
 }
 
 }  // namespace ft

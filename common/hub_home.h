@@ -11,4 +11,7 @@ std::filesystem::path HubHome();
 // This user's token, from HF_TOKEN or from the file that `hf auth login` writes. Empty if none.
 std::string LocalHubToken();
 
+// Whether an environment variable says how to reach the Hub or where to cache it.
+bool IsHubVariable(const std::string& name);
+
 }  // namespace ft

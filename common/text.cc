@@ -47,6 +47,13 @@ std::string ToLower(std::string_view text) {
   return lower;
 }
 
+std::string ReplaceAll(std::string text, std::string_view from, std::string_view to) {
+  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
+    text.replace(at, from.size(), to);
+  }
+  return text;
+}
+
 bool IsUtf8(std::string_view text) {
   int32_t code = 0;
   while (!text.empty() && code >= 0) TakeCharacter(text, code);

@@ -18,6 +18,9 @@ std::string FormatCount(int64_t count);
 // Changes ASCII letters only.
 std::string ToLower(std::string_view text);
 
+// `from` must not be empty.
+std::string ReplaceAll(std::string text, std::string_view from, std::string_view to);
+
 bool IsUtf8(std::string_view text);
 
 // `text` as valid UTF-8 that a terminal shows and does not obey: control characters, marks that

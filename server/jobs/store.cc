@@ -218,15 +218,17 @@ void Store::AddEvents(const std::string& job, const v1::WatchJobResponse& batch)
                    batch);
 }
 
-v1::WatchJobResponse Store::ReadEvents(const std::string& job, uint32_t first) {
+EventPage Store::ReadEvents(const std::string& job, uint32_t first) {
   Rows rows = connection_->Query(
       "SELECT batch FROM events WHERE job = ? AND last_sequence >= ? ORDER BY last_sequence", job,
       first);
-  v1::WatchJobResponse page;
-  for (int bytes = 0; bytes < kEventPageBytes && rows.Next(); bytes += rows[0].getBytes()) {
+  EventPage page;
+  for (int bytes = 0; !page.has_more && rows.Next();) {
+    bytes += rows[0].getBytes();
+    page.has_more = bytes >= kEventPageBytes;
     auto batch = rows.Parse<v1::WatchJobResponse>(0);
     for (v1::Event& event : *batch.mutable_events()) {
-      if (event.sequence() >= first) *page.add_events() = std::move(event);
+      if (event.sequence() >= first) *page.batch.add_events() = std::move(event);
     }
   }
   return page;

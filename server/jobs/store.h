@@ -26,6 +26,12 @@ struct JobFilter {
   int limit = 0;
 };
 
+struct EventPage {
+  v1::WatchJobResponse batch;
+  // False if the page reaches the end of the log.
+  bool has_more = false;
+};
+
 // One connection to the job database, for one thread at a time. Commit returns once the transaction
 // is on disk. Every query uses an index, so a long history costs nothing.
 class Store {
@@ -60,7 +66,7 @@ class Store {
   // A batch is one row, so a fast job costs few writes.
   void AddEvents(const std::string& job, const v1::WatchJobResponse& batch);
   // The next few hundred KiB of the log, or less at its end.
-  v1::WatchJobResponse ReadEvents(const std::string& job, uint32_t first);
+  EventPage ReadEvents(const std::string& job, uint32_t first);
 
   void AddArtifact(const std::string& job, const v1::Artifact& artifact);
   void RemoveArtifact(const std::string& job, uint32_t sequence);

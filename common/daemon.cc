@@ -1,0 +1,72 @@
+#include "common/daemon.h"
+
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+
+#include <csignal>
+
+#include "common/errors.h"
+#include "common/home.h"
+#include "common/text.h"
+
+namespace ft {
+namespace {
+
+class AlreadyRunning : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+}  // namespace
+
+int RunDaemon(std::string_view program, const std::function<int()>& body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "{}: {}\n", program, Printable(error.what()));
+    if (dynamic_cast<const AlreadyRunning*>(&error) != nullptr) return 3;
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
+  }
+}
+
+Daemon::Daemon(const std::string& program, const fs::path& lock) {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::optional<Descriptor> taken = TryLock(lock);
+  if (!taken) throw AlreadyRunning("another {} holds {}", program, lock.string());
+  lock_ = std::move(*taken);
+
+  // Every watcher and worker is a connection, and the usual soft limit is 1,024.
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = std::max(files.rlim_cur, std::min<rlim_t>(files.rlim_max, 65'536));
+  setrlimit(RLIMIT_NOFILE, &files);
+
+  spdlog::set_default_logger(spdlog::stderr_logger_mt(program));
+  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %l %v");
+}
+
+void Daemon::AwaitStopSignal() const {
+  const sigset_t signals = StopSignals();
+  int signal = 0;
+  sigwait(&signals, &signal);
+}
+
+std::string HostName() {
+  utsname names{};
+  uname(&names);
+  return names.nodename;
+}
+
+}  // namespace ft

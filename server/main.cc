@@ -1,0 +1,146 @@
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "common/daemon.h"
+#include "common/errors.h"
+#include "server/rpc/certificate.h"
+#include "server/rpc/server.h"
+#include "server/rpc/tokens.h"
+
+namespace ft::server {
+namespace {
+
+constexpr const char* kExamples = R"(Examples:
+  ft-server                              serve the owner alone, on a Unix socket
+  ft-server init --host gpu1.example.com make a certificate and the first tokens
+  ft-server --listen 0.0.0.0:7460 --storage /shared/finetuned --allow /shared/datasets
+  ft-server token add alice > alice.token
+
+Running jobs go on while the coordinator is away. `ftctl down` checkpoints and stops them too.)";
+
+void AddServingOptions(CLI::App& app, ServerOptions& options) {
+  app.add_option("--storage", options.storage,
+                 "Uploads, checkpoints and results; every worker must see it at the same path "
+                 "[storage in the home]");
+  app.add_option("--listen", options.listen, "Also serve HOST:PORT, to those with tokens");
+  app.add_option("--tls", options.tls_file,
+                 "A PEM file with a key and its certificate chain [the one that init made]");
+  app.add_option("--allow", options.allowed_folders, "A folder that remote users' jobs may read");
+  app.add_option("--metrics", options.metrics, "Serve /metrics on HOST:PORT")
+      ->envname("FT_METRICS_ADDRESS");
+
+  const auto add_limit = [&](const char* name, auto& value, const char* help) {
+    return app.add_option(name, value, help)
+        ->group("Limits")
+        ->capture_default_str()
+        ->check(CLI::PositiveNumber.description(""));
+  };
+  Policy& policy = options.policy;
+  add_limit("--worker-timeout", policy.worker_timeout_seconds,
+            "Seconds of silence after which a worker is given up")
+      ->envname("FT_WORKER_TIMEOUT");
+  add_limit("--retry-backoff", policy.backoff_seconds, "Seconds before a first retry")
+      ->envname("FT_RETRY_BACKOFF");
+  add_limit("--checkpoint-days", policy.checkpoint_days,
+            "Days that the checkpoints of a job which succeeded are kept");
+  add_limit("--max-queued-jobs", policy.max_queued_jobs, "Per user");
+  add_limit("--max-watchers", options.max_watchers, "Per user");
+  add_limit("--upload-quota", options.upload_quota_bytes, "Per user, such as 500GiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->default_str("256GiB");
+}
+
+void Init(const Home& home, std::vector<std::string> hosts) {
+  const fs::path key_file = DefaultTlsFile(home.folder());
+  const fs::path ca_file = key_file.parent_path() / "ca.pem";
+  if (fs::exists(key_file)) {
+    throw InputError("{} exists; remove it to make a new certificate", key_file.string());
+  }
+  hosts.insert(hosts.end(), {HostName(), "localhost", "127.0.0.1", "::1"});
+  const Certificate made = MakeCertificate(hosts);
+  fs::create_directories(key_file.parent_path());
+  WriteFileAtomically(ca_file, made.certificate);
+  WriteFileAtomically(key_file, made.key + made.certificate, 0600);
+  fmt::print("{}  the certificate: everyone's FT_CA_FILE\n", ca_file.string());
+
+  Tokens tokens(home.folder());
+  const std::vector<Identity> existing = tokens.List();
+  for (const std::string role : {"admin", "worker", "metrics"}) {
+    if (std::ranges::count(existing, role, &Identity::name) > 0) continue;
+    const fs::path file = home.folder() / (role + ".token");
+    WriteFileAtomically(file, tokens.Add(role, role) + "\n", 0600);
+    fmt::print("{}  a token with the role {}\n", file.string(), role);
+  }
+}
+
+int Serve(const Home& home, ServerOptions options) {
+  const Daemon daemon("ft-server", home.server_lock());
+  options.on_shut_down = [&] {
+    if (const std::optional<pid_t> worker = LockHolder(home.worker_lock()); worker > 0) {
+      kill(*worker, SIGTERM);
+    }
+    kill(getpid(), SIGTERM);
+  };
+  Server server(options);
+  spdlog::info("ft-server {} serves {}", FT_VERSION, home.folder().string());
+  if (server.port() != 0) spdlog::info("listening on port {}", server.port());
+  if (server.metrics_port() != 0) spdlog::info("metrics on port {}", server.metrics_port());
+  daemon.AwaitStopSignal();
+  spdlog::info("stopping");
+  server.AwaitLeavingWorkers();
+  return 0;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Finetuned's coordinator: it keeps the jobs and places them on workers.",
+               "ft-server");
+  app.footer(kExamples)->fallthrough()->require_subcommand(0, 1);
+  app.set_version_flag("--version", "ft-server " FT_VERSION);
+  ServerOptions options;
+  app.add_option("--home", options.home,
+                 "The job database, tokens and socket, on a local disk [FT_HOME]");
+  AddServingOptions(app, options);
+
+  std::vector<std::string> hosts;
+  CLI::App* init = app.add_subcommand("init", "Make a TLS certificate and the first tokens");
+  init->add_option("--host", hosts, "A name or address that clients will dial");
+
+  std::string name;
+  std::string role = "user";
+  CLI::App* token = app.add_subcommand("token", "Manage tokens; changes count at once");
+  token->require_subcommand(1);
+  CLI::App* add = token->add_subcommand("add", "Print a new token");
+  add->add_option("name", name, "Whose it is; jobs belong to this name")->required();
+  add->add_option("--role", role, "admin, user, worker or metrics")->capture_default_str();
+  CLI::App* revoke = token->add_subcommand("revoke", "Withdraw a token; its jobs stay");
+  revoke->add_option("name", name)->required();
+  CLI::App* list = token->add_subcommand("list", "Print the tokens' names and roles");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  const Home home(options.home);
+  if (!*init && !*token) return Serve(home, options);
+  Tokens tokens(home.folder());
+  if (*init) Init(home, hosts);
+  if (*add) fmt::print("{}\n", tokens.Add(name, role));
+  if (*revoke) tokens.Revoke(name);
+  if (*list) {
+    for (const Identity& identity : tokens.List()) {
+      fmt::print("{}\t{}\n", identity.name, RoleName(identity.role));
+    }
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace ft::server
+
+int main(int argc, char** argv) {
+  return ft::RunDaemon("ft-server", [&] { return ft::server::Main(argc, argv); });
+}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+#include "ft/v1/spec.pb.h"
+
+namespace ft::server {
+
+// What a job may read: its uploads and the Hub, and for anyone but the owner only those folders
+// that the operator allows.
+class InputPolicy {
+ public:
+  // The most files and folders that are looked through for links, for one job.
+  static constexpr int kMaxEntries = 100'000;
+
+  // No allowed folder may overlap one of `private_folders`.
+  InputPolicy(std::span<const fs::path> allowed_folders, std::span<const fs::path> private_folders);
+
+  const std::vector<fs::path>& allowed_folders() const { return allowed_; }
+
+  // Throws a Refusal that names the key.
+  void Check(v1::JobSpec spec, bool by_owner) const;
+
+ private:
+  // Whether `path` and all under it stay in the allowed folders once links are resolved.
+  bool StaysInside(const fs::path& path, std::set<fs::path>& visited, int& entries) const;
+
+  std::vector<fs::path> allowed_;
+};
+
+}  // namespace ft::server

@@ -1,0 +1,37 @@
+#include "worker/agent/environment.h"
+
+#include <map>
+
+#include "common/errors.h"
+#include "common/hub_home.h"
+
+namespace ft::agent {
+
+std::vector<std::string> TrainerEnvironment(const char* const* inherited,
+                                            const v1::RankOrder& order) {
+  std::map<std::string, std::string> variables;
+  for (; *inherited != nullptr; ++inherited) {
+    const std::string entry = *inherited;
+    const std::string name = entry.substr(0, entry.find('='));
+    if (name == entry || (order.has_hub() && IsHubVariable(name))) continue;
+    variables[name] = entry.substr(name.size() + 1);
+  }
+  for (const auto& [name, value] : order.hub().environment()) variables[name] = value;
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FT_TOKEN_FILE"}) {
+    variables.erase(name);
+  }
+  if (!order.private_hub_home().empty()) {
+    variables["HF_HOME"] = order.private_hub_home();
+    variables.erase("HF_HUB_CACHE");
+    variables.erase("HUGGINGFACE_HUB_CACHE");
+  }
+  // The order in which the worker has numbered the GPUs.
+  variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
+
+  std::vector<std::string> entries;
+  entries.reserve(variables.size());
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+}  // namespace ft::agent
