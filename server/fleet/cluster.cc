@@ -31,7 +31,8 @@ void CheckResultIsUnchanged(const v1::JobSpec& before, const v1::JobSpec& after)
   for (int i = 0; i < type.field_count(); ++i) {
     const google::protobuf::FieldDescriptor* field = type.field(i);
     const std::string& key = field->name();
-    if (key == "resources" || key == "sharding" || key == "checkpoint" || key == "profile") continue;
+    if (key == "resources" || key == "sharding" || key == "checkpoint" || key == "profile")
+      continue;
     if (!google::protobuf::util::MessageDifferencer().CompareWithFields(before, after, {field},
                                                                         {field})) {
       throw Refusal(grpc::INVALID_ARGUMENT,
@@ -47,7 +48,8 @@ void CheckResultIsUnchanged(const v1::JobSpec& before, const v1::JobSpec& after)
   const std::string state = record.attempt().has_stop()
                                 ? "still stopping"
                                 : ToLower(v1::StateEvent::State_Name(job.state()));
-  const bool past = job.state() == v1::StateEvent::SUCCEEDED || job.state() == v1::StateEvent::FAILED;
+  const bool past =
+      job.state() == v1::StateEvent::SUCCEEDED || job.state() == v1::StateEvent::FAILED;
   throw Refusal(grpc::FAILED_PRECONDITION, "job {} {} {}, so {}", job.id(), past ? "has" : "is",
                 state, consequence);
 }

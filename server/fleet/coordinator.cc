@@ -31,7 +31,6 @@ Coordinator::Coordinator(const fs::path& home, const Storage& storage, Uploads& 
   thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
 }
 
-
 void Coordinator::Load() {
   context_.effects = {.ended_jobs = secrets_.Jobs(), .new_garbage = true};
   context_.reschedule = true;

@@ -49,7 +49,9 @@ class Coordinator {
   Doorbells& worker_bells() { return worker_bells_; }
 
   // Waits until what has been deleted so far is gone from storage.
-  void AwaitCleaning() { cleaner_.Add([] {}).wait(); }
+  void AwaitCleaning() {
+    cleaner_.Add([] {}).wait();
+  }
 
  private:
   struct Task {

@@ -125,7 +125,8 @@ void Dispatcher::StartErrands() {
                         pool_sizes[machines_[machine].pool] < record->job().gpus(), running);
     };
     if (sites_.empty()) return;
-    const int best = std::ranges::min(std::views::iota(0, static_cast<int>(sites_.size())), {}, cost);
+    const int best =
+        std::ranges::min(std::views::iota(0, static_cast<int>(sites_.size())), {}, cost);
     const Site& site = sites_[best];
     if (errands[site.worker]++ >= kErrandsPerWorker) return;
     const std::string& device = site.free.empty() ? site.devices.front() : site.free.front();

@@ -34,7 +34,8 @@ Workers::Workers(Context& context, Attempts& attempts) : context_(context), atte
 Workers::Member& Workers::Admit(const v1::ReportRequest& request) {
   const std::string& name = request.worker().name();
   if (name.empty() || name.size() > 255 || request.incarnation().empty()) {
-    throw Refusal(grpc::INVALID_ARGUMENT, "a worker needs a name of 1 to 255 bytes, and an incarnation");
+    throw Refusal(grpc::INVALID_ARGUMENT,
+                  "a worker needs a name of 1 to 255 bytes, and an incarnation");
   }
   Member& member = members_[name];
   if (member.earlier_incarnations.contains(request.incarnation())) {
@@ -108,8 +109,8 @@ void Workers::Age(double seconds) {
     member.silent_seconds += seconds;
     if (member.silent_seconds < context_.policy.worker_timeout_seconds) continue;
     if (!std::exchange(member.lost, true)) {
-      const std::string reason = fmt::format("worker {} was silent for {}", name,
-                                             FormatDuration(member.silent_seconds));
+      const std::string reason =
+          fmt::format("worker {} was silent for {}", name, FormatDuration(member.silent_seconds));
       spdlog::warn("{}", Printable(reason));
       member.info.clear_connected();
       attempts_.LoseRanks(name, "", reason);

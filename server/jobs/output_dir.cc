@@ -47,8 +47,9 @@ void CheckOutputDir(const fs::path& folder) {
   fs::path existing = folder;
   while (!fs::exists(fs::symlink_status(existing, error))) existing = existing.parent_path();
   if (!fs::is_directory(existing, error)) {
-    refuse(existing == folder ? "is not a folder"
-                              : fmt::format("lies in {}, which is not a folder", existing.string()));
+    refuse(existing == folder
+               ? "is not a folder"
+               : fmt::format("lies in {}, which is not a folder", existing.string()));
   }
   if (access(existing.c_str(), W_OK | X_OK) != 0) refuse("cannot be written");
   if (existing == folder && !fs::is_empty(folder, error)) {

@@ -41,7 +41,8 @@ void AddStep(Exposition& out, const Labels& labels, const v1::StepEvent& step) {
   add("ft_job_learning_rate", "The last step's learning rate.", step.learning_rate());
   add("ft_job_token_accuracy_ratio", "The share of the last step's tokens that were predicted.",
       step.token_accuracy());
-  add("ft_job_tokens_per_second", "The last step's speed, over all GPUs.", step.tokens_per_second());
+  add("ft_job_tokens_per_second", "The last step's speed, over all GPUs.",
+      step.tokens_per_second());
   add("ft_job_mfu_ratio", "The last step's share of the peak matmul rate.", step.mfu());
   add("ft_job_step_duration_seconds", "How long the last step took.", step.step_seconds());
   add("ft_job_data_duration_seconds", "How long the last step's batches took to assemble.",
@@ -71,8 +72,8 @@ void AddJob(Exposition& out, const JobRecord& record, double now) {
   out.Add("ft_job_silence_seconds", "The time since the job's last event.", labels,
           now - record.event_time());
   out.Add("ft_job_checkpoint_age_seconds",
-          "The time since the last checkpoint, or since the attempt began if that is later.", labels,
-          now - record.safe_time());
+          "The time since the last checkpoint, or since the attempt began if that is later.",
+          labels, now - record.safe_time());
 }
 
 void AddWorker(Exposition& out, const v1::Worker& worker) {

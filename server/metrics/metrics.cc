@@ -67,7 +67,8 @@ int Metrics::Listen(const MetricsListener& listener) {
   std::vector<std::string> options = {"num_threads", "2", "listening_ports", listener.address};
   if (!listener.tls_file.empty()) {
     options.back() += "s";
-    options.insert(options.end(), {"ssl_certificate", listener.tls_file, "ssl_protocol_version", "4"});
+    options.insert(options.end(),
+                   {"ssl_certificate", listener.tls_file, "ssl_protocol_version", "4"});
   }
   try {
     exposer_ = std::make_unique<prometheus::Exposer>(options);
@@ -76,10 +77,10 @@ int Metrics::Listen(const MetricsListener& listener) {
                      listener.address);
   }
   if (listener.admits) {
-    exposer_->RegisterAuth([admits = listener.admits](const std::string& /*user*/,
-                                                      const std::string& password) {
-      return admits(password);
-    });
+    exposer_->RegisterAuth(
+        [admits = listener.admits](const std::string& /*user*/, const std::string& password) {
+          return admits(password);
+        });
   }
   exposer_->RegisterCollectable(collector_);
   return exposer_->GetListeningPorts().front();

@@ -43,7 +43,8 @@ std::optional<v1::HubAccess> CheckedHub(const Caller& caller, const Request& req
     throw Refusal(grpc::INVALID_ARGUMENT, "the Hub token holds a space or an odd character");
   }
   for (const auto& [name, value] : hub.environment()) {
-    if (!caller.owner) throw Refusal(grpc::PERMISSION_DENIED, "only the owner may set hub.environment");
+    if (!caller.owner)
+      throw Refusal(grpc::PERMISSION_DENIED, "only the owner may set hub.environment");
     if (!IsHubVariable(name) || name.find('=') != std::string::npos) {
       throw Refusal(grpc::INVALID_ARGUMENT, "hub.environment cannot set {}", name);
     }

@@ -35,7 +35,8 @@ std::string AlternativeNames(const std::vector<std::string>& hosts) {
     const bool plain = ToLower(host).find_first_not_of(
                            "abcdefghijklmnopqrstuvwxyz0123456789._*-") == std::string::npos;
     if (host.empty() || !(numeric || plain)) {
-      throw UsageError("\"{}\" is not a host name or an address; leave out any port", Printable(host));
+      throw UsageError("\"{}\" is not a host name or an address; leave out any port",
+                       Printable(host));
     }
     names += fmt::format("{}{}:{}", names.empty() ? "" : ",", numeric ? "IP" : "DNS", host);
   }

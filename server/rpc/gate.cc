@@ -20,9 +20,10 @@ Caller Gate::Identify(const grpc::ServerContext& context, const Method& method) 
 
   constexpr std::string_view kScheme = "bearer ";
   const auto found = context.client_metadata().find("authorization");
-  const std::string_view header = found == context.client_metadata().end()
-                                      ? std::string_view()
-                                      : std::string_view(found->second.data(), found->second.size());
+  const std::string_view header =
+      found == context.client_metadata().end()
+          ? std::string_view()
+          : std::string_view(found->second.data(), found->second.size());
   if (ToLower(header.substr(0, kScheme.size())) != kScheme) {
     throw Refusal(grpc::UNAUTHENTICATED,
                   "this coordinator needs a token; set FT_TOKEN_FILE to a file that holds yours");

@@ -93,8 +93,9 @@ void InputPolicy::Check(v1::JobSpec spec, bool by_owner) const {
     const bool takes_hub_id = key == "model" || key == "data.train" || key == "data.eval";
     if (uploaded ? !IsPlainRelativePath(input.substr(kUploadPrefix.size()))
                  : !takes_hub_id || !IsPlainRelativePath(input)) {
-      throw Refusal(grpc::INVALID_ARGUMENT, "{}: \"{}\" is not {}an absolute path or a plain upload: path",
-                    key, input, takes_hub_id ? "a Hub id, " : "");
+      throw Refusal(grpc::INVALID_ARGUMENT,
+                    "{}: \"{}\" is not {}an absolute path or a plain upload: path", key, input,
+                    takes_hub_id ? "a Hub id, " : "");
     }
   });
 }

@@ -152,10 +152,9 @@ class JobService final : public v1::JobService::Service {
 
   Status DrainWorker(CallContext* context, const v1::DrainWorkerRequest* request,
                      v1::Worker* response) override {
-    return Ask(*context, {"DrainWorker", Role::kAdmin},
-               [&](Cluster& cluster, const Caller& /*caller*/) {
-                 *response = cluster.Drain(*request);
-               });
+    return Ask(
+        *context, {"DrainWorker", Role::kAdmin},
+        [&](Cluster& cluster, const Caller& /*caller*/) { *response = cluster.Drain(*request); });
   }
 
   Status ShutDown(CallContext* context, const v1::ShutDownRequest* /*request*/,

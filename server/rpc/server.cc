@@ -2,6 +2,7 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -26,8 +27,9 @@ void CheckAddress(std::string_view flag, const std::string& address, const fs::p
     throw UsageError("{} {}: expected HOST:PORT, such as 127.0.0.1:7460", flag, address);
   }
   if (tls_file.empty() && !rpc::IsLoopback(address)) {
-    throw UsageError("{} {} can be reached from other machines, so it needs TLS; run `ft-server init`",
-                     flag, address);
+    throw UsageError(
+        "{} {} can be reached from other machines, so it needs TLS; run `ft-server init`", flag,
+        address);
   }
 }
 
@@ -132,8 +134,8 @@ Server::Server(ServerOptions options)
 }
 
 void Server::ServeMetrics() {
-  MetricsListener listener{
-      .address = ReplaceAll(backend_->options.metrics, "localhost:", "127.0.0.1:")};
+  MetricsListener listener{.address =
+                               ReplaceAll(backend_->options.metrics, "localhost:", "127.0.0.1:")};
   if (!rpc::IsLoopback(listener.address)) {
     listener.tls_file = backend_->options.tls_file;
     listener.admits = [&tokens = backend_->tokens](const std::string& password) {

@@ -2,8 +2,7 @@
 
 // The handlers that are more than one call to the coordinator.
 
-#include <grpcpp/support/sync_stream.h>
-
+#include "ft/v1/jobs.grpc.pb.h"
 #include "server/rpc/backend.h"
 
 namespace ft::server {

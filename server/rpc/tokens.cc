@@ -60,7 +60,8 @@ void Tokens::Reload() {
     std::string header;
     text >> header;
     if (header != kTokensHeader) {
-      throw std::runtime_error(fmt::format("{} does not start with {}", path_.string(), kTokensHeader));
+      throw std::runtime_error(
+          fmt::format("{} does not start with {}", path_.string(), kTokensHeader));
     }
     for (std::string name, role, sha256; text >> name >> role >> sha256;) {
       entries_.push_back({{name, ParseRole(role)}, sha256});

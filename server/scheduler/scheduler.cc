@@ -87,7 +87,8 @@ class Round {
   // Preempts jobs behind `job`, if that makes it fit. All are taken at first, and then each that is
   // not needed is spared, from the front of the line.
   bool MakeWay(const QueuedJob& job) {
-    auto victim = std::ranges::upper_bound(preemptible_, job.place, std::less{}, &RunningJob::place);
+    auto victim =
+        std::ranges::upper_bound(preemptible_, job.place, std::less{}, &RunningJob::place);
     Counts room = soon_;
     for (auto later = victim; later != preemptible_.end(); ++later) {
       AddShares(room, later->shares, 1);

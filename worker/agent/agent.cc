@@ -114,7 +114,8 @@ void Agent::Run() {
       }
     } catch (const LinkError& error) {
       if (std::exchange(last_error, error.what()) != error.what()) {
-        spdlog::warn("cannot reach the coordinator, and will keep trying: {}", Printable(last_error));
+        spdlog::warn("cannot reach the coordinator, and will keep trying: {}",
+                     Printable(last_error));
       }
     }
   }

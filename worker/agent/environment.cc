@@ -17,7 +17,8 @@ std::vector<std::string> TrainerEnvironment(const char* const* inherited,
     variables[name] = entry.substr(name.size() + 1);
   }
   for (const auto& [name, value] : order.hub().environment()) variables[name] = value;
-  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FT_TOKEN_FILE"}) {
+  for (const char* name :
+       {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "FT_TOKEN_FILE"}) {
     variables.erase(name);
   }
   if (!order.private_hub_home().empty()) {

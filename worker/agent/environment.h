@@ -9,6 +9,7 @@ namespace ft::agent {
 
 // The worker's variables, as NAME=VALUE, changed as `order` says. A job never gets the worker's own
 // Hub token: what it may download is what its submitter may.
-std::vector<std::string> TrainerEnvironment(const char* const* inherited, const v1::RankOrder& order);
+std::vector<std::string> TrainerEnvironment(const char* const* inherited,
+                                            const v1::RankOrder& order);
 
 }  // namespace ft::agent

@@ -1,5 +1,7 @@
 #include "worker/agent/link.h"
 
+#include <grpcpp/channel.h>
+
 #include <atomic>
 #include <thread>
 

@@ -70,8 +70,9 @@ int Main(int argc, char** argv) {
   if (options.name.find('/') != std::string::npos) throw UsageError("--name cannot hold a /");
   options.trainer = fs::absolute(options.trainer);
   const Home home(folder);
-  const Daemon daemon("ft-worker", is_private ? home.worker_lock()
-                                              : home.folder() / ("worker." + options.name + ".lock"));
+  const Daemon daemon("ft-worker", is_private
+                                       ? home.worker_lock()
+                                       : home.folder() / ("worker." + options.name + ".lock"));
   const Devices devices(wanted, FT_WITH_CUDA);
   Agent agent(home, devices, options);
   Work(daemon, agent);

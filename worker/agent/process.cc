@@ -104,8 +104,9 @@ std::optional<Ending> Process::Reap() {
                   .never_ran = ending.si_status == kCannotRun};
   }
   const char* name = sigabbrev_np(ending.si_status);
-  return Ending{fmt::format("was killed by SIG{}{}", name == nullptr ? "RT" : name,
-                     ending.si_status == SIGKILL ? ", perhaps for lack of host memory" : "")};
+  return Ending{
+      fmt::format("was killed by SIG{}{}", name == nullptr ? "RT" : name,
+                  ending.si_status == SIGKILL ? ", perhaps for lack of host memory" : "")};
 }
 
 }  // namespace ft::agent

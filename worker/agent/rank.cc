@@ -125,7 +125,9 @@ class Rank::Supervision {
     return true;
   }
 
-  bool ReadMessages() { return Read(process_.messages(), messages_open_, &Transcript::ReadMessages); }
+  bool ReadMessages() {
+    return Read(process_.messages(), messages_open_, &Transcript::ReadMessages);
+  }
   bool ReadOutput() { return Read(process_.output(), output_open_, &Transcript::ReadOutput); }
 
   void Exchange(bool congested) {
@@ -217,7 +219,8 @@ void Rank::Publish(std::vector<v1::TrainerMessage> messages, std::optional<v1::O
   {
     const std::scoped_lock lock(mutex_);
     for (v1::TrainerMessage& message : messages) {
-      // What comes in floods can wait for the next batch, but someone is waiting for the first step.
+      // What comes in floods can wait for the next batch, but someone is waiting for the first
+      // step.
       const v1::Event& event = message.event();
       urgent |= event.has_step() ? !std::exchange(stepped_, true) : event.has_artifact();
       backlog_.push_back(std::move(message));

@@ -18,7 +18,8 @@ void Transcript::ReadMessages(std::string_view bytes) {
     uint64_t size = 0;
     const bool has_size = input.ReadVarint64(&size);
     if (has_size ? size > kMaxMessageBytes : rest.size() >= kMaxVarintBytes) {
-      throw std::runtime_error("the trainer sent a message of over " + FormatBytes(kMaxMessageBytes));
+      throw std::runtime_error("the trainer sent a message of over " +
+                               FormatBytes(kMaxMessageBytes));
     }
     const size_t start = input.CurrentPosition();
     if (!has_size || rest.size() < start + size) break;
