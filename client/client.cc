@@ -3,14 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <random>
 
 #include "client/service.h"
 #include "client/transfer.h"
 #include "common/environment.h"
 #include "common/errors.h"
 #include "common/hub_home.h"
-#include "common/text.h"
+#include "common/secure_random.h"
 #include "proto/spec/spec.h"
 
 namespace ft::client {
@@ -23,11 +22,6 @@ Request RequestFor(const std::string& job) {
   Request request;
   request.set_job(job);
   return request;
-}
-
-std::string RandomId() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
 }
 
 // The private service may be days older than this shell, so the Hub's settings go with each job.
@@ -46,9 +40,9 @@ v1::HubAccess HubAccessFor(v1::JobSpec spec, const v1::Server& server) {
     const bool is_folder =
         name == "HF_HOME" || name.ends_with("_CACHE") || name == "XDG_CACHE_HOME";
     if (is_folder && !value.empty() && !value.starts_with('~')) value = fs::absolute(value);
-    const bool wanted =
-        name.starts_with("HF_") || name == "XDG_CACHE_HOME" || ToLower(name).ends_with("_proxy");
-    if (wanted && name != "HF_TOKEN") (*access.mutable_environment())[name] = value;
+    if (IsHubVariable(name) && !name.ends_with("_TOKEN")) {
+      (*access.mutable_environment())[name] = value;
+    }
   }
   return access;
 }
@@ -77,7 +71,7 @@ v1::Job Client::Submit(v1::JobSpec spec, const SubmitOptions& options) {
   *request.mutable_spec() = std::move(spec);
   request.set_kind(options.kind);
   request.set_preview_rows(options.preview_rows);
-  request.set_request_id(options.request_id.empty() ? RandomId() : options.request_id);
+  request.set_request_id(options.request_id.empty() ? SecureRandomText(24) : options.request_id);
   PrepareInputs(*service_, server, request);
   return service_->Call(&Stub::CreateJob, request);
 }

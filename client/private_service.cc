@@ -169,6 +169,8 @@ void PrivateService::StartMissing(const std::function<bool()>& has_worker) const
 void PrivateService::Stop(const std::function<void()>& shut_down) const {
   const Descriptor lock = LockStartAndStop(home_);
   OpenFile(StoppedFile(home_), O_WRONLY | O_CREAT);
+  // Only a coordinator can commit the checkpoints of a worker that has outlived its own.
+  if (LockHolder(home_.worker_lock())) StartMissing([] { return true; });
   if (home_.Listening()) shut_down();
   for (const fs::path& held : {home_.worker_lock(), home_.server_lock()}) {
     // A holder in another PID namespace shows as 0, which kill() would take for our own group.

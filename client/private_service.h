@@ -21,7 +21,7 @@ class PrivateService {
   // The same, for a client that was already connected: it must not undo a Stop.
   void Revive(const std::function<bool()>& has_worker) const;
 
-  // Calls `shut_down` if the coordinator listens, and returns when both programs have gone.
+  // Calls `shut_down` if anything runs, and returns when both programs have gone.
   void Stop(const std::function<void()>& shut_down) const;
 
   // The variables that are set now, to something other than what the running service was given.

@@ -66,16 +66,15 @@ std::string Printable(std::string_view text, std::string_view keep) {
     int32_t code = 0;
     const std::string_view bytes = TakeCharacter(text, code);
     const bool reorders = (code >= 0x202A && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
-    if (code >= 0 && keep.find(bytes) != std::string_view::npos) {
+    const bool is_control = code < 0x20 || (code >= 0x7F && code < 0xA0) || reorders;
+    if (!is_control || (code >= 0 && keep.find(bytes) != std::string_view::npos)) {
       shown += bytes;
-    } else if (code == '\n' || code == '\r' || code == '\t') {
-      shown += code == '\n' ? "\\n" : code == '\r' ? "\\r" : "\\t";
-    } else if (code < 0x20 || code == 0x7F) {
+    } else if (const size_t named = std::string_view("\n\r\t").find(bytes); named < 3) {
+      shown += {'\\', "nrt"[named]};
+    } else if (code < 0x80) {
       shown += fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes[0]));
-    } else if ((code >= 0x80 && code < 0xA0) || reorders) {
-      shown += fmt::format("\\u{:04x}", code);
     } else {
-      shown += bytes;
+      shown += fmt::format("\\u{:04x}", code);
     }
   }
   return shown;

@@ -29,9 +29,12 @@ sigset_t InterruptSignal() {
 
 }  // namespace
 
-Text Bar(double share, int width) {
-  const int filled = static_cast<int>(std::clamp(share, 0.0, 1.0) * width);
-  return Text(fmt::format("{:━<{}}", "", filled), Style::kCyan) +
+Text Bar(double share, int columns) {
+  share = std::clamp(share, 0.0, 1.0);
+  const int width = std::max(columns - kMargin, 1);
+  const int filled = static_cast<int>(share * width);
+  return fmt::format("{:>{}}% ", static_cast<int>(100 * share), kMargin - 2) +
+         Text(fmt::format("{:━<{}}", "", filled), Style::kCyan) +
          Text(fmt::format("{:─<{}}", "", width - filled), Style::kDim);
 }
 
@@ -95,18 +98,22 @@ void Console::EndProgress() {
 
 Text Console::ProgressText() const {
   const auto& [activity, done, total, first, start, printed] = progress_;
-  Text text;
-  if (live_ && total > 0) {
-    text = Bar(static_cast<double>(done) / total, std::min(24, size().columns / 4)) + " ";
-  }
-  text += activity;
+  Text text = activity;
   if (done > 0) text += "  " + FormatBytes(done) + (total > 0 ? " of " + FormatBytes(total) : "");
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  if (seconds < 1 || done <= first) return text;
-  const double rate = (done - first) / seconds;
-  text += Text(fmt::format("  {}/s", FormatBytes(rate)), Style::kDim);
-  if (total > done) text += "  " + FormatDuration((total - done) / rate) + " left";
+  if (seconds >= 1 && done > first) {
+    const double rate = (done - first) / seconds;
+    text += Text(fmt::format("  {}/s", FormatBytes(rate)), Style::kDim);
+    if (total > done) text += "  " + FormatDuration((total - done) / rate) + " left";
+  }
   return text;
+}
+
+Lines Console::FooterLines() const {
+  if (progress_.activity.empty()) return footer_ ? footer_(size()) : Lines{};
+  if (progress_.total_bytes <= 0) return {ProgressText()};
+  return {ProgressText(),
+          Bar(1.0 * progress_.done_bytes / progress_.total_bytes, size().chart_columns())};
 }
 
 // Leaves the cursor on the line below, where an echoed ^C or a shell's prompt does no harm.
@@ -128,7 +135,7 @@ void Console::Tick() {
     // A reader that has stalled holds the lock, and Ctrl-C must still get through.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || !live_) continue;
-    Draw(!progress_.activity.empty() ? Lines{ProgressText()} : footer_ ? footer_(size()) : Lines{});
+    Draw(FooterLines());
   }
   // A second Ctrl-C ends the process at once, and so does an action that hangs.
   std::signal(SIGINT, SIG_DFL);

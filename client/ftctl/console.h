@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <mutex>
@@ -13,6 +14,8 @@ namespace ft::ftctl {
 struct TerminalSize {
   int columns = 80;
   int rows = 24;
+
+  int chart_columns() const { return std::min(columns - 1, 100); }
 };
 
 // Standard output and error. On a terminal, a footer is redrawn in place below what is printed. A
@@ -63,6 +66,7 @@ class Console {
 
   void Write(std::FILE* stream, const Text& line, bool colour);
   Text ProgressText() const;
+  Lines FooterLines() const;
   void Draw(const Lines& lines);
   void Tick();
 
@@ -77,7 +81,7 @@ class Console {
   std::function<void()> on_interrupt_;
 };
 
-// A bar `width` columns wide, filled to `share` of it.
-Text Bar(double share, int width);
+// A percentage in the margin, and a bar filled to `share`.
+Text Bar(double share, int columns);
 
 }  // namespace ft::ftctl

@@ -53,22 +53,20 @@ Lines Describe(const v1::SummaryEvent& summary) {
 }
 
 Lines Describe(const v1::PlanEvent& plan) {
-  std::string choices =
-      fmt::format("{} × {}, {}, micro-batches of {}, recompute {}, offload {}", plan.ranks(),
-                  plan.device(), plan.precision(), Counted(plan.micro_batch_tokens(), "token"),
-                  plan.recompute(), plan.offload());
-  if (plan.ranks() > 1) choices += ", reshard after forward " + plan.reshard_after_forward();
-  std::string trained = fmt::format(
-      "{} of {} parameters ({:.3g}%)", FormatCount(plan.trainable_parameters()),
-      FormatCount(plan.parameters()), Percent(plan.trainable_parameters(), plan.parameters()));
-  if (plan.result_bytes() > 0) trained += "; the result takes " + FormatBytes(plan.result_bytes());
-  return {Labelled("trainable", trained),
+  std::string trained = fmt::format("{} of {} parameters", FormatCount(plan.trainable_parameters()),
+                                    FormatCount(plan.parameters()));
+  if (plan.result_bytes() > 0) trained += ", saved as " + FormatBytes(plan.result_bytes());
+  std::string devices = fmt::format("{} × {}, {}", plan.ranks(), plan.device(), plan.precision());
+  if (plan.ranks() > 1) devices += ", reshard after forward " + plan.reshard_after_forward();
+  return {Labelled("trainable", trained), Labelled("devices", devices),
+          Labelled("choices", fmt::format("micro-batches of {}, recompute {}, offload {}",
+                                          Counted(plan.micro_batch_tokens(), "token"),
+                                          plan.recompute(), plan.offload())),
           Labelled("plan", fmt::format("{} of about {}; expect {} and {} per device",
                                        Counted(plan.steps(), "step"),
                                        Counted(plan.tokens_per_step(), "token"),
                                        FormatDuration(plan.estimated_seconds()),
-                                       FormatBytes(plan.peak_memory_bytes()))),
-          Labelled("using", choices)};
+                                       FormatBytes(plan.peak_memory_bytes())))};
 }
 
 Lines DescribeMemory(const v1::PlanEvent& plan) {

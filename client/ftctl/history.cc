@@ -106,11 +106,10 @@ void History::Add(const v1::Event& event) {
   (event.has_step() ? steps_ : evals_).push_back(event);
 }
 
-Lines PlotLoss(const History& history, int last_step, TerminalSize size) {
-  constexpr int kMargin = 11;
+Lines PlotLoss(const History& history, TerminalSize size) {
   size.columns -= kMargin;
   if (history.steps().size() < 2 || size.columns < 16 || size.rows < 2) return {};
-  last_step = std::max({last_step, history.steps().back().step().step(), 1});
+  const int last_step = std::max(history.steps().back().step().step(), 1);
   const Series curve = MeansByColumn(history.steps(), last_step, 2 * size.columns);
   const Series marks = MeansByColumn(history.evals(), last_step, 2 * size.columns);
   if (curve.empty()) return {};
@@ -134,6 +133,9 @@ Lines PlotLoss(const History& history, int last_step, TerminalSize size) {
                                       : fmt::format("{:>9} │", row == size.rows / 2 ? "loss" : "");
     lines.push_back(Text(axis, Style::kDim) + canvas.Row(row));
   }
+  lines.emplace_back(
+      fmt::format("{:>10}└{:─>{}}", "", fmt::format(" step {}", last_step), size.columns),
+      Style::kDim);
   return lines;
 }
 

@@ -26,8 +26,8 @@ inline double Seconds(const google::protobuf::Timestamp& time) {
   return static_cast<double>(time.seconds()) + time.nanos() / 1e9;
 }
 
-// The training loss as a curve and the evaluation loss as dots, over steps 0 to `last_step`.
-// Empty before the second step.
-Lines PlotLoss(const History& history, int last_step, TerminalSize size);
+// The training loss as a curve and the evaluation loss as dots, with a row below `size` for the
+// steps. Empty before the second step.
+Lines PlotLoss(const History& history, TerminalSize size);
 
 }  // namespace ft::ftctl

@@ -78,7 +78,8 @@ void JobView::ShowState(const v1::StateEvent& state) {
   const bool is_routine = state.state() == State::RUNNING || before == State::STATE_UNSPECIFIED;
   if (is_routine && (console_.live() || kind_ != v1::JOB_KIND_TRAIN)) return;
   console_.Err(Labelled(
-      "state", StateText(state.state()) + (state.message().empty() ? "" : ": " + state.message())));
+      "state", StateText(state.state()) +
+                   Text::Paragraph(state.message().empty() ? "" : ": " + state.message())));
 }
 
 void JobView::ShowData() {
@@ -133,8 +134,7 @@ void JobView::ShowRow(const v1::RowEvent& row) {
 }
 
 Lines JobView::Plot(TerminalSize size) const {
-  return PlotLoss(history_, plan_.steps(),
-                  {.columns = std::min(size.columns - 1, 100), .rows = std::min(size.rows - 8, 7)});
+  return PlotLoss(history_, {.columns = size.chart_columns(), .rows = std::min(size.rows - 9, 7)});
 }
 
 Lines JobView::Footer(TerminalSize size) const {
@@ -142,9 +142,7 @@ Lines JobView::Footer(TerminalSize size) const {
   const v1::StepEvent& step = history_.steps().back().step();
   const int steps = std::max({plan_.steps(), step.step(), 1});
   Lines lines = Plot(size);
-  lines.push_back(
-      fmt::format("{:>8}%  ", 100LL * step.step() / steps) +
-      Bar(1.0 * step.step() / steps, std::max(std::min(size.columns - 1, 100) - 11, 1)));
+  lines.push_back(Bar(1.0 * step.step() / steps, size.chart_columns()));
   lines.push_back(
       Labelled("", fmt::format("step {}/{}  epoch {}  ", step.step(), steps, step.epoch()) +
                        Text(fmt::format("loss {:.4f}", step.loss()), Style::kBold) +
@@ -160,7 +158,7 @@ Text JobView::Activity() const {
   const auto tenths = (std::chrono::steady_clock::now() - since_) / std::chrono::milliseconds(100);
   Text text = Text(kSpinner[tenths % kSpinner.size()], Style::kCyan) + " " + activity_;
   if (state_.state() != v1::StateEvent::RUNNING && !state_.message().empty()) {
-    text += ": " + state_.message();
+    text += ": " + state_.message().substr(0, state_.message().find('\n'));
   }
   return text;
 }

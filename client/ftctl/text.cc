@@ -58,7 +58,7 @@ std::vector<Text> Heading(const std::vector<std::string_view>& titles) {
 }
 
 Text Labelled(std::string_view label, const Text& value) {
-  return Text(fmt::format("{:<10} ", label), Style::kDim) + value;
+  return Text(fmt::format("{:<{}} ", label, kMargin - 1), Style::kDim) + value;
 }
 
 Text StateText(v1::StateEvent::State state) {

@@ -55,7 +55,10 @@ Lines Table(const std::vector<std::vector<Text>>& rows);
 
 std::vector<Text> Heading(const std::vector<std::string_view>& titles);
 
-// A dim label, and its value in a second column.
+// The columns left of a value, a plot or a bar.
+inline constexpr int kMargin = 11;
+
+// A dim label in the margin, and its value.
 Text Labelled(std::string_view label, const Text& value);
 
 Text StateText(v1::StateEvent::State state);

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs the build folder $1 into $1/package with the system's libraries, and archives that.
+# Installs the build folder $1 into $2/package with the system's libraries, and archives that in $2.
 set -euo pipefail
-cd "$1"
+build=$(realpath "$1")
+cd "$2"
 
 rm -rf package
-cmake --install . --prefix "$PWD/package" --strip >/dev/null
+cmake --install "$build" --prefix "$PWD/package" --strip >/dev/null
 strip --strip-unneeded package/lib/finetuned/*.a
 
 # glibc, the compiler's runtime and the GPU's driver must be those of the machine that runs it.
@@ -22,4 +23,4 @@ done
 name=finetuned-$(package/bin/ftctl --version | cut -d' ' -f2)-linux-$(uname -m)
 tar --create --gzip --file "$name.tar.gz" --exclude package/wheels --owner=0 --group=0 \
   --transform "s|^package|$name|" package
-echo "$1/$name.tar.gz: $(du -h "$name.tar.gz" | cut -f1), unpacked in $1/package: $(du -sh package | cut -f1)"
+echo "$2/$name.tar.gz: $(du -h "$name.tar.gz" | cut -f1), unpacked in $2/package: $(du -sh package | cut -f1)"

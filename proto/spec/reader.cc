@@ -126,7 +126,8 @@ std::string Reader::Where(const YAML::Node& node) const {
 std::string Reader::Text(const YAML::Node& node, const std::string& key) {
   if (!node.IsScalar()) throw KeyError(key, "must be a single value");
   const std::string& text = node.Scalar();
-  if ((text_bytes_ += text.size()) > kMaxBytes) {
+  text_bytes_ += text.size();
+  if (text_bytes_ > kMaxBytes) {
     throw UsageError("{}: aliases expand this job past {}", Where(node), FormatBytes(kMaxBytes));
   }
   if (!IsUtf8(text) || text.find('\0') != std::string::npos) {
@@ -186,7 +187,7 @@ void Reader::ReadKey(Message& message, const std::string& parent, std::string_vi
   const bool descends = dot != std::string_view::npos;
   const bool indexed = name.size() < step.size();
   if (field == nullptr || (descends && field->message_type() == nullptr) ||
-      (indexed && !(descends && field->is_repeated() && !field->is_map()))) {
+      (indexed && (!descends || !field->is_repeated() || field->is_map()))) {
     throw UsageError("{}: unknown key \"{}\"; {}", entry.where, JoinKey(parent, path),
                      HintForUnknownKey(parent, name));
   }

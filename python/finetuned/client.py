@@ -17,7 +17,7 @@ from ft.v1.jobs_pb2 import Job
 from finetuned import inputs
 from finetuned.connection import Connection
 
-_HUB_SETTING = re.compile(r"HF_(?!TOKEN$).*|XDG_CACHE_HOME|(?i:.*_proxy)")
+_HUB_SETTING = re.compile(r"(?!.*_TOKEN$)(HF_|HUGGING).*|XDG_CACHE_HOME|(?i:.*_proxy)")
 
 
 class JobFailed(Exception):

@@ -12,7 +12,8 @@ void RunDown(Session& session, const Arguments& arguments) {
     stopped.add_stopped_jobs(job);
   console.EndProgress();
   if (arguments.json) return session.PrintJson(stopped);
-  console.Err(was_up ? "The private service has stopped." : "The private service was not running.");
+  console.Err(was_up || !stopped.stopped_jobs().empty() ? "The private service has stopped."
+                                                        : "The private service was not running.");
   for (const std::string& job : stopped.stopped_jobs()) {
     console.Err("Job " + job + " goes on at its next start.");
   }

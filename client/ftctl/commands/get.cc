@@ -1,7 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "client/ftctl/command.h"
 #include "client/ftctl/describe.h"
 #include "common/text.h"
@@ -42,8 +40,8 @@ void RunGet(Session& session, const Arguments& arguments) {
   console.Out(Overview(job));
   if (job.has_plan()) console.Out(Describe(job.plan()));
   if (job.has_last_step()) {
-    console.Out(PlotLoss(session.ReadHistory(job.id()), job.plan().steps(),
-                         {.columns = std::min(console.size().columns - 1, 100), .rows = 9}));
+    console.Out(PlotLoss(session.ReadHistory(job.id()),
+                         {.columns = console.size().chart_columns(), .rows = 9}));
     console.Out(Describe(job.last_step(), job.plan().steps()));
   }
   if (job.has_last_eval()) console.Out(Describe(job.last_eval()));

@@ -1,0 +1,42 @@
+"""The archive of `./dev package`, unpacked somewhere else and used as a newcomer would."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import jobs
+from support.jobs import BIN, ROOT
+
+pytestmark = pytest.mark.skipif(
+    not (BIN.parent / "CMakeCache.txt").exists(), reason="no build tree"
+)
+
+
+def test_the_archive_runs_a_job_and_links_into_another_project(
+    service, quick, tmp_path, monkeypatch
+):
+    subprocess.run([ROOT / "cmake/package/bundle.sh", BIN.parent, tmp_path], check=True)
+    prefix = tmp_path / "moved here"
+    prefix.mkdir()
+    (archive,) = tmp_path.glob("finetuned-*.tar.gz")
+    subprocess.run(["tar", "-xf", archive, "-C", prefix, "--strip-components=1"], check=True)
+    monkeypatch.setattr(jobs, "BIN", prefix / "bin")
+
+    assert "ft-setup" in service.run(quick, check=False).error
+    subprocess.run([prefix / "bin/ft-setup", sys.executable], check=True)
+    for program in (prefix / "bin").iterdir():
+        assert "Examples:" in subprocess.check_output([program, "--help"], text=True)
+        assert "0." in subprocess.check_output([program, "--version"], text=True)
+    linked = subprocess.check_output(["ldd", prefix / "bin/ft-server"], text=True)
+    assert f"{prefix}/bin/../lib/libgrpc" in linked
+
+    build = tmp_path / "consumer"
+    configure = ["cmake", "-S", ROOT / "examples/clients/cpp", "-B", build, "-G", "Ninja"]
+    subprocess.run([*configure, f"-DCMAKE_PREFIX_PATH={prefix}"], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    command = [build / "submit", service.job_file(quick)[0], tmp_path / "result"]
+    shown = subprocess.check_output(command, env=os.environ | service.environment, text=True)
+    assert "step 3 loss" in shown
+    assert (tmp_path / "result/adapter_config.json").exists()
