@@ -1,5 +1,7 @@
 #include "worker/data/text_model.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -86,10 +88,15 @@ const Tokenizer& TextModel::tokenizer() {
         location_.string());
   }
   try {
-    const Value definition = ReadDefinition(files_);
-    tokenizer_.emplace(definition);
-    if (files_.vocabulary.filename() != "tokenizer.json")
-      generated_definition_ = ToJson(definition).bytes;
+    const Definition definition = ReadDefinition(files_);
+    tokenizer_.emplace(definition.json);
+    if (definition.dropped_merges > 0) {
+      spdlog::warn("{}: ignoring {} merges that are not two tokens; the file seems damaged",
+                   files_.vocabulary.string(), definition.dropped_merges);
+    }
+    if (files_.vocabulary.filename() != "tokenizer.json" || definition.dropped_merges > 0) {
+      generated_definition_ = ToJson(definition.json).bytes;
+    }
   } catch (const InputError& error) {
     load_failure_ =
         std::make_exception_ptr(SetupError("{}: {}", files_.vocabulary.string(), error.what()));
@@ -155,8 +162,8 @@ void TextModel::WriteGeneratedFiles(const fs::path& entry) {
   const fs::path folder = entry / kGeneratedFolder;
   fs::create_directory(folder);
   if (files_.vocabulary.empty()) return;
-  if (files_.vocabulary.filename() != "tokenizer.json") {
-    tokenizer();
+  if (files_.vocabulary.filename() != "tokenizer.json") tokenizer();
+  if (!generated_definition_.empty()) {
     WriteFileAtomically(folder / "tokenizer.json", generated_definition_);
   }
   Value config = files_.config;

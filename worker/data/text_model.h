@@ -56,7 +56,7 @@ class TextModel {
   std::mutex mutex_;
   std::optional<Tokenizer> tokenizer_;
   std::exception_ptr load_failure_;
-  // The tokenizer.json for the result, if the originals have none.
+  // The tokenizer.json for the result, if the originals have none that loads.
   std::string generated_definition_;
 };
 

@@ -75,7 +75,7 @@ Value Tokenise(const Value& call) {
   const std::filesystem::path path = call["tokenizer"].str();
   const Tokenizer tokenizer(call["as_written"].truthy()
                                 ? ReadJson(path)
-                                : ReadDefinition(FindTokenizerFiles(path, path)));
+                                : ReadDefinition(FindTokenizerFiles(path, path)).json);
   TokenizerSession session(tokenizer);
   List results;
   for (const Value& text : call["texts"].list())

@@ -122,6 +122,16 @@ Value WithConfigTokens(const Value& definition, const TokenizerFiles& files) {
   return definition.With("added_tokens", std::move(tokens));
 }
 
+Definition WithoutBrokenMerges(const Value& definition) {
+  const Value& model = definition["model"];
+  if (!model["merges"].is_list()) return {definition};
+  List merges = model["merges"].list();
+  const int64_t dropped = std::erase_if(merges, [](const Value& merge) {
+    return merge.is_string() && std::count(merge.str().begin(), merge.str().end(), ' ') > 1;
+  });
+  return {definition.With("model", model.With("merges", std::move(merges))), dropped};
+}
+
 Value BosProcessor(const Value& definition, const std::string& bos) {
   const List& added = definition["added_tokens"].list();
   const Value& id = definition["model"]["vocab"][bos].is_defined()
@@ -142,7 +152,7 @@ Value BosProcessor(const Value& definition, const std::string& bos) {
 
 }  // namespace
 
-Value ReadDefinition(const TokenizerFiles& files) {
+Definition ReadDefinition(const TokenizerFiles& files) {
   const MappedFile file(files.vocabulary);
   if (files.config["split_special_tokens"].truthy()) {
     throw InputError("split_special_tokens is not supported");
@@ -159,7 +169,7 @@ Value ReadDefinition(const TokenizerFiles& files) {
   if (files.is_tiktoken && !bos.empty() && files.config["add_bos_token"] != Value::Bool(false)) {
     definition = definition.With("post_processor", BosProcessor(definition, bos));
   }
-  return definition;
+  return WithoutBrokenMerges(definition);
 }
 
 }  // namespace ft::data

@@ -90,6 +90,8 @@ void SettleClass(TokenizerFiles& files, const fs::path& folder) {
     fill("eos_token", "</s>");
   } else if (actual.str().starts_with("GPT2") || actual.str().starts_with("Qwen2")) {
     fill("eos_token", "<|endoftext|>");
+    fill("unk_token", "<|endoftext|>");
+    fill(actual.str().starts_with("GPT2") ? "bos_token" : "pad_token", "<|endoftext|>");
   }
 }
 

@@ -32,7 +32,15 @@ struct TokenizerFiles {
 TokenizerFiles FindTokenizerFiles(const std::filesystem::path& path,
                                   const std::filesystem::path& model_folder);
 
-// The tokenizer.json of the tokenizer that transformers builds from these files.
-Value ReadDefinition(const TokenizerFiles& files);
+// The tokenizer that transformers builds from some files.
+struct Definition {
+  // In the form of a tokenizer.json.
+  Value json;
+  // Merges in the file that are not two tokens, and that tokenizers would refuse it for. They
+  // come of no-break spaces that an editor turned into spaces, and no text can reach them.
+  int64_t dropped_merges = 0;
+};
+
+Definition ReadDefinition(const TokenizerFiles& files);
 
 }  // namespace ft::data
