@@ -119,9 +119,8 @@ void Service::Notice(std::string_view message) const {
 void Service::Throw(const grpc::Status& status) const {
   std::string message = status.error_message();
   if (status.error_code() == grpc::INVALID_ARGUMENT) throw UsageError("{}", message);
-  if (status.error_code() == grpc::UNAUTHENTICATED) {
-    message += options_.token_file.empty() ? "; set FT_TOKEN_FILE to the file that holds yours"
-                                           : "; check " + options_.token_file.string();
+  if (status.error_code() == grpc::UNAUTHENTICATED && !options_.token_file.empty()) {
+    message += "; check " + options_.token_file.string();
   } else if (IsBrokenConnection(status) || status.error_code() == grpc::DEADLINE_EXCEEDED) {
     message = private_ ? fmt::format("the private service does not answer ({}); see {}", message,
                                      private_->home().server_log().string())

@@ -36,15 +36,28 @@ class Reader::Visit {
 
 namespace {
 
-// The line of `text` that YAML stumbled on often shows the cause better than its message does.
+constexpr std::string_view kNoBreakSpace = "\u00A0";
+
+// YAML's own messages seldom name what pasting or an editor has done to a file.
 std::string ExplainSyntax(const YAML::Exception& error, std::string_view text) {
-  for (int line = 0; line < error.mark.line && !text.empty(); ++line) {
-    text.remove_prefix(std::min(text.find('\n'), text.size() - 1) + 1);
+  std::string_view line = text;
+  for (int skipped = 0; skipped < error.mark.line && !line.empty(); ++skipped) {
+    line.remove_prefix(std::min(line.find('\n'), line.size() - 1) + 1);
   }
-  if (text.substr(0, text.find_first_not_of(" \t")).find('\t') != std::string_view::npos) {
+  if (line.substr(0, line.find_first_not_of(" \t")).find('\t') != std::string_view::npos) {
     return "YAML is indented with spaces, and this line has a tab";
   }
-  return fmt::format("not valid YAML ({}); check the indentation, brackets and quotes", error.msg);
+  if (line.starts_with("```")) return "this line is Markdown, not YAML; remove it";
+  const bool pasted = text.find(kNoBreakSpace) != std::string_view::npos;
+  return fmt::format("not valid YAML ({}); {}", error.msg,
+                     pasted ? "replace the file's no-break spaces with plain ones"
+                            : "check the indentation, brackets and quotes");
+}
+
+// yaml-cpp misses that a lone CR ends a line, and would let a comment swallow what follows it.
+std::string WithPlainLineEnds(const std::string& text) {
+  const bool is_utf16 = text.find('\0') != std::string::npos;
+  return is_utf16 ? text : ReplaceAll(ReplaceAll(text, "\r\n", "\n"), "\r", "\n");
 }
 
 // The entry that `[index]` picks from a list. Without an index, its only entry.
@@ -69,11 +82,12 @@ void Reader::ReadDocument(const std::string& text, const std::string& source) {
     throw UsageError("{}: a job file may hold {}; is this the data instead?", source,
                      FormatBytes(kMaxBytes));
   }
+  const std::string lines = WithPlainLineEnds(text);
   std::vector<YAML::Node> documents;
   try {
-    documents = YAML::LoadAll(text);
+    documents = YAML::LoadAll(lines);
   } catch (const YAML::Exception& error) {
-    throw UsageError("{}:{}: {}", source, error.mark.line + 1, ExplainSyntax(error, text));
+    throw UsageError("{}:{}: {}", source, error.mark.line + 1, ExplainSyntax(error, lines));
   }
   bool seen = false;
   for (const YAML::Node& document : documents) {
@@ -188,6 +202,9 @@ void Reader::ReadKey(Message& message, const std::string& parent, std::string_vi
   const bool indexed = name.size() < step.size();
   if (field == nullptr || (descends && field->message_type() == nullptr) ||
       (indexed && (!descends || !field->is_repeated() || field->is_map()))) {
+    if (path.find(kNoBreakSpace) != std::string_view::npos) {
+      throw UsageError("{}: replace this line's no-break spaces with plain ones", entry.where);
+    }
     throw UsageError("{}: unknown key \"{}\"; {}", entry.where, JoinKey(parent, path),
                      HintForUnknownKey(parent, name));
   }

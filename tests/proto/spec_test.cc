@@ -93,6 +93,7 @@ TEST(Spec, ReadsValuesAsPeopleWriteThem) {
 TEST(Spec, TheSameJobSavedAnotherWayIsTheSameJob) {
   for (const char* text : {
            "\xEF\xBB\xBFmodel: org/model\r\n\r\ndata:\r\n  train: chats.jsonl  \r\n",
+           "# A job\rmodel: org/model\rdata:\r  train: chats.jsonl\r",
            "# A job\n---\nmodel: 'org/model'\ndata.train: [chats.jsonl]\ntrain:\n...\n",
            R"({"model": "org/model", "data": {"train": [{"path": "chats.jsonl"}]}})",
            "<<: {model: other, data: {train: chats.jsonl}}\nmodel: org/model\n",
@@ -128,6 +129,8 @@ TEST(Spec, RefusalsSayWhereAndWhat) {
       {"data.train: again", R"(job.yaml:4: "data.train" is written twice)"},
       {"---\nmodel: b", "job.yaml:5: a second YAML document"},
       {"lora:\n\trank: 8", "job.yaml:5: YAML is indented with spaces"},
+      {"lora:\n\u00A0\u00A0rank: 8", "job.yaml:5: replace this line's no-break spaces"},
+      {"```", "job.yaml:4: this line is Markdown"},
       {"name: [a", "not valid YAML"},
       {"name: caf\xE9", "job.yaml:4: this is not UTF-8"},
   };
