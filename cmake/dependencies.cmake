@@ -48,6 +48,10 @@ ft_wheel_library(wheel::torch INCLUDES ${torch_include}
                  LIBRARIES torch/lib/libtorch_cpu.so torch/lib/libc10.so)
 ft_wheel_library(wheel::arrow INCLUDES ${wheels}/pyarrow/include
                  LIBRARIES pyarrow/libarrow.so.2500 pyarrow/libparquet.so.2500)
+# libparquet exports a whole OpenSSL of its own. The system's must load first, or libcurl's TLS
+# would run on a mixture of the two.
+target_link_options(wheel::arrow INTERFACE
+  LINKER:--push-state,--no-as-needed,${OPENSSL_CRYPTO_LIBRARY},--pop-state)
 if(FT_CUDA)
   ft_wheel_library(wheel::cudart INCLUDES ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
                    LIBRARIES nvidia/cu13/lib/libcudart.so.13)

@@ -4,13 +4,15 @@ import csv
 import gzip
 import json
 import random
+import re
+import subprocess
 from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data.driver import Data, Driver, Refused, chat, chatml
+from data.driver import DRIVER, Data, Driver, Refused, chat, chatml
 
 ROWS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'a, "b";\nc', "completion": "é\t1.50"}]
 TEXTS = [chatml(*row.values()) for row in ROWS]
@@ -172,3 +174,10 @@ def test_a_hub_dataset_is_fetched_by_subset_and_split(hub, tmp_path, models):
             data.prepare(source)
         with pytest.raises(Refused, match="set its subset to one of: en, de"):
             data.prepare("org/card")
+
+
+def test_tls_does_not_run_on_the_openssl_inside_the_parquet_library():
+    environment = {"LD_DEBUG": "bindings", "LD_BIND_NOW": "1"}
+    log = subprocess.run([DRIVER], env=environment, input="", capture_output=True, text=True).stderr
+    assert re.search(r"libssl.* to .*libcrypto", log)
+    assert not re.search(r"libssl.* to .*libparquet", log)

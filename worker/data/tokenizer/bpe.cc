@@ -11,7 +11,11 @@
 namespace ft::data {
 namespace {
 
-uint64_t PackPair(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+constexpr int kRankBits = 22;
+constexpr uint32_t kNoRank = (1 << kRankBits) - 1;
+constexpr uint64_t kEmptySlot = ~uint64_t{0};
+
+uint64_t PairOf(int32_t left, int32_t right) { return left * kMaxVocabulary + right; }
 
 // A merge is written as "left right" or as ["left", "right"].
 std::pair<std::string_view, std::string_view> PartsOf(const Value& merge) {
@@ -60,7 +64,8 @@ Bpe::Bpe(const Value& model, bool byte_level)
 }
 
 void Bpe::ReadMerges(const List& merges) {
-  merges_.resize(std::bit_ceil(2 * merges.size() + 1));
+  if (merges.size() >= kNoRank) throw InputError("more than {} merges", kNoRank);
+  merges_.assign(std::bit_ceil(merges.size() * 3 / 2 + 1), kEmptySlot);
   std::string joined;
   for (size_t rank = 0; rank < merges.size(); ++rank) {
     const auto [left, right] = PartsOf(merges[rank]);
@@ -70,16 +75,18 @@ void Bpe::ReadMerges(const List& merges) {
       throw InputError("the merge of {} and {} is outside the vocabulary", Quoted(left),
                        Quoted(right));
     }
-    const uint64_t pair = PackPair(ids[0], ids[1]);
-    merges_[SlotOf(pair)] = {pair, static_cast<int32_t>(rank), ids[2]};
+    merges_[SlotOf(ids[0], ids[1])] = PairOf(ids[0], ids[1]) << kRankBits | rank;
+    merged_ids_.push_back(ids[2]);
     if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) splits_at_spaces_ = false;
   }
 }
 
-size_t Bpe::SlotOf(uint64_t pair) const {
+size_t Bpe::SlotOf(int32_t left, int32_t right) const {
+  const uint64_t pair = PairOf(left, right);
   const size_t mask = merges_.size() - 1;
   size_t slot = (pair * 0x9E3779B97F4A7C15ULL >> 40) & mask;
-  while (merges_[slot].pair != pair && merges_[slot].pair != kNoPair) slot = (slot + 1) & mask;
+  while (merges_[slot] >> kRankBits != pair && merges_[slot] != kEmptySlot)
+    slot = (slot + 1) & mask;
   return slot;
 }
 
@@ -140,6 +147,8 @@ void Bpe::ApplyMerges(std::vector<Symbol>& symbols) const {
   struct Link {
     int32_t previous;
     int32_t next;
+    // Of merging with the next.
+    uint32_t rank;
   };
   thread_local std::vector<Link> link_storage;
   thread_local std::vector<uint64_t> heap_storage;
@@ -148,16 +157,15 @@ void Bpe::ApplyMerges(std::vector<Symbol>& symbols) const {
   links.resize(count);
   heap.clear();
 
-  const auto merge_at = [&](int32_t left) -> const Merge* {
-    if (left < 0 || symbols[left].id < 0 || links[left].next == count) return nullptr;
-    const Merge& merge = merges_[SlotOf(PackPair(symbols[left].id, symbols[links[left].next].id))];
-    return merge.pair == kNoPair ? nullptr : &merge;
-  };
   const auto offer = [&](int32_t left) {
-    if (const Merge* merge = merge_at(left)) {
-      heap.push_back(PackPair(merge->rank, left));
-      std::push_heap(heap.begin(), heap.end(), std::greater());
-    }
+    if (left < 0) return;
+    const int32_t right = links[left].next;
+    const uint64_t rank =
+        right == count ? kNoRank : merges_[SlotOf(symbols[left].id, symbols[right].id)] & kNoRank;
+    links[left].rank = rank;
+    if (rank == kNoRank) return;
+    heap.push_back(rank << 32 | left);
+    std::push_heap(heap.begin(), heap.end(), std::greater());
   };
   for (int32_t i = 0; i < count; ++i) {
     links[i] = {i - 1, i + 1};
@@ -166,12 +174,11 @@ void Bpe::ApplyMerges(std::vector<Symbol>& symbols) const {
   while (!heap.empty()) {
     std::pop_heap(heap.begin(), heap.end(), std::greater());
     const auto left = static_cast<int32_t>(heap.back());
-    const Merge* merge = merge_at(left);
-    const bool stale = !merge || PackPair(merge->rank, left) != heap.back();
+    const uint32_t rank = heap.back() >> 32;
     heap.pop_back();
-    if (stale) continue;
+    if (symbols[left].id < 0 || links[left].rank != rank) continue;
     const int32_t right = links[left].next;
-    symbols[left] = {merge->id, symbols[right].end};
+    symbols[left] = {merged_ids_[rank], symbols[right].end};
     symbols[right].id = -1;
     links[left].next = links[right].next;
     if (links[left].next != count) links[links[left].next].previous = left;

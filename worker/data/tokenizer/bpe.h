@@ -39,16 +39,9 @@ class Bpe {
   bool splits_at_spaces() const { return splits_at_spaces_; }
 
  private:
-  struct Merge {
-    uint64_t pair = kNoPair;
-    int32_t rank = 0;
-    int32_t id = 0;
-  };
-  static constexpr uint64_t kNoPair = ~uint64_t{0};
-
   void ReadMerges(const List& merges);
   // Where the pair is or would go.
-  size_t SlotOf(uint64_t pair) const;
+  size_t SlotOf(int32_t left, int32_t right) const;
   void Split(std::string_view word, std::vector<Symbol>& symbols) const;
   void ApplyMerges(std::vector<Symbol>& symbols) const;
 
@@ -62,8 +55,11 @@ class Bpe {
   // The byte tokens of either kind of vocabulary, and the unknown token; -1 if absent.
   std::array<int32_t, 256> byte_ids_{};
   int32_t unknown_id_ = -1;
-  // An open-addressed table.
-  std::vector<Merge> merges_;
+  // An open-addressed table of two ids and a rank in each word. Cache misses here are the largest
+  // cost of tokenising, so it is kept small.
+  std::vector<uint64_t> merges_;
+  // By rank.
+  std::vector<int32_t> merged_ids_;
 };
 
 }  // namespace ft::data
