@@ -1,3 +1,3 @@
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
+pkg_check_modules(metrics REQUIRED IMPORTED_TARGET prometheus-cpp-core cpp-httplib)
 
-ft_library(ft_metrics SOURCES families.cc metrics.cc DEPS ft_fleet PkgConfig::prometheus)
+ft_library(ft_metrics SOURCES endpoint.cc families.cc metrics.cc DEPS ft_fleet PkgConfig::metrics OpenSSL::SSL)

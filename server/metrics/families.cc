@@ -10,9 +10,9 @@ namespace {
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 // Gathers series into their families. A name that ends in `_total` is a counter.
-class Exposition {
+class FamilyList {
  public:
-  explicit Exposition(std::vector<prometheus::MetricFamily>& families) : families_(families) {}
+  explicit FamilyList(std::vector<prometheus::MetricFamily>& families) : families_(families) {}
 
   void Add(std::string_view name, std::string_view help, const Labels& labels, double value) {
     const auto [entry, is_new] = positions_.try_emplace(name, families_.size());
@@ -31,7 +31,7 @@ class Exposition {
   std::map<std::string_view, size_t> positions_;
 };
 
-void AddStep(Exposition& out, const Labels& labels, const v1::StepEvent& step) {
+void AddStep(FamilyList& out, const Labels& labels, const v1::StepEvent& step) {
   const auto add = [&](std::string_view name, std::string_view help, double value) {
     out.Add(name, help, labels, value);
   };
@@ -52,7 +52,7 @@ void AddStep(Exposition& out, const Labels& labels, const v1::StepEvent& step) {
       step.reserved_memory_bytes());
 }
 
-void AddJob(Exposition& out, const JobRecord& record, double now) {
+void AddJob(FamilyList& out, const JobRecord& record, double now) {
   const v1::Job& job = record.job();
   // `job` is the label that Prometheus gives a scrape's target.
   const Labels labels = {{"job_id", job.id()}};
@@ -76,7 +76,7 @@ void AddJob(Exposition& out, const JobRecord& record, double now) {
           labels, now - record.safe_time());
 }
 
-void AddWorker(Exposition& out, const v1::Worker& worker) {
+void AddWorker(FamilyList& out, const v1::Worker& worker) {
   const Labels name = {{"worker", worker.name()}};
   out.Add("ft_worker_connected", "Whether the worker's lease holds.", name, worker.connected());
   out.Add("ft_worker_drained", "Whether the worker is drained.", name, worker.drained());
@@ -96,7 +96,7 @@ void AddWorker(Exposition& out, const v1::Worker& worker) {
   }
 }
 
-void AddQueue(Exposition& out, const Census& census) {
+void AddQueue(FamilyList& out, const Census& census) {
   const Totals& totals = census.totals;
   out.Add("ft_queued_jobs", "Jobs that wait for devices.", {}, census.queued_jobs);
   out.Add("ft_queue_longest_wait_seconds", "How long the longest-waiting job has waited.", {},
@@ -118,7 +118,7 @@ void AddQueue(Exposition& out, const Census& census) {
 }  // namespace
 
 void AddFamilies(const Census& census, std::vector<prometheus::MetricFamily>& families) {
-  Exposition out(families);
+  FamilyList out(families);
   AddQueue(out, census);
   for (const v1::Worker& worker : census.workers) AddWorker(out, worker);
   for (const JobRecord& record : census.jobs) AddJob(out, record, census.now);

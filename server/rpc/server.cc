@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
@@ -22,8 +23,9 @@ constexpr int kMaxCalls = 8192;
 
 void CheckAddress(std::string_view flag, const std::string& address, const fs::path& tls_file) {
   const size_t colon = address.rfind(':');
-  if (colon == 0 || colon >= address.size() - 1 || address.starts_with("unix") ||
-      address.find_first_not_of("0123456789", colon + 1) != std::string::npos) {
+  if (colon == 0 || colon >= address.size() - 1 || address.starts_with("unix:") ||
+      address.find_first_not_of("0123456789", colon + 1) != std::string::npos ||
+      std::strtol(&address[colon + 1], nullptr, 10) > 65'535) {
     throw UsageError("{} {}: expected HOST:PORT, such as 127.0.0.1:7460", flag, address);
   }
   if (tls_file.empty() && !rpc::IsLoopback(address)) {
@@ -117,6 +119,8 @@ class Server::Listener {
 Server::Server(ServerOptions options)
     : home_(options.home),
       backend_(std::make_unique<Backend>(Completed(std::move(options), home_))) {
+  // Debian builds Abseil with this check on, which sends every lock in gRPC through a global one.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   Backend& backend = *backend_;
@@ -134,16 +138,16 @@ Server::Server(ServerOptions options)
 }
 
 void Server::ServeMetrics() {
-  MetricsListener listener{.address =
-                               ReplaceAll(backend_->options.metrics, "localhost:", "127.0.0.1:")};
-  if (!rpc::IsLoopback(listener.address)) {
-    listener.tls_file = backend_->options.tls_file;
-    listener.admits = [&tokens = backend_->tokens](const std::string& password) {
-      const std::optional<Identity> identity = tokens.Find(password);
+  MetricsEndpoint::Options options{.address = backend_->options.metrics,
+                                   .exposition = [this] { return backend_->metrics.Exposition(); }};
+  if (!rpc::IsLoopback(options.address)) {
+    options.tls_file = backend_->options.tls_file;
+    options.admits = [this](const std::string& token) {
+      const std::optional<Identity> identity = backend_->tokens.Find(token);
       return identity && (identity->role == Role::kMetrics || identity->role == Role::kAdmin);
     };
   }
-  metrics_port_ = backend_->metrics.Listen(listener);
+  metrics_.emplace(options);
 }
 
 void Server::AwaitLeavingWorkers() {

@@ -2,11 +2,13 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/home.h"
 #include "server/jobs/policy.h"
+#include "server/metrics/endpoint.h"
 
 namespace ft::server {
 
@@ -44,7 +46,7 @@ class Server {
 
   // 0 for a listener that was not asked for.
   int port() const { return port_; }
-  int metrics_port() const { return metrics_port_; }
+  int metrics_port() const { return metrics_ ? metrics_->port() : 0; }
 
   // Waits until workers that are shutting down have handed over their checkpoints.
   void AwaitLeavingWorkers();
@@ -56,9 +58,9 @@ class Server {
 
   Home home_;
   std::unique_ptr<Backend> backend_;
+  std::optional<MetricsEndpoint> metrics_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   int port_ = 0;
-  int metrics_port_ = 0;
 };
 
 }  // namespace ft::server

@@ -1,13 +1,9 @@
 """Small jobs, and a coordinator on loopback with TLS and tokens."""
 
-import os
-import signal
-import subprocess
-from pathlib import Path
-
 import pytest
 
-from support.jobs import BIN, Service, free_port, write_rows
+from support.cluster import FAKE_TRAINER, Cluster
+from support.jobs import write_rows
 from support.models import chat_rows
 
 
@@ -25,38 +21,25 @@ def endless(quick):
     return quick | {"train.max_steps": 1_000_000}
 
 
-class Cluster(Service):
-    """`ftctl` is the user alice, who shares no files with the coordinator."""
-
-    def __init__(self, folder: Path):
-        super().__init__(folder)
-        self.home, self.address = folder / "cluster", f"127.0.0.1:{free_port()}"
-        self.server_command("init")
-        (folder / "alice.token").write_bytes(self.server_command("token", "add", "alice"))
-        self.environment |= {"FT_SERVER": self.address, "FT_CA_FILE": f"{self.home}/tls/ca.pem"}
-        self.environment["FT_TOKEN_FILE"] = str(folder / "alice.token")
-        self.start_server()
-        token = self.home / "worker.token"
-        self.worker = self.spawn("ft-worker", "--token-file", token, "--server", self.address)
-
-    def server_command(self, *words):
-        return subprocess.check_output([BIN / "ft-server", "--home", self.home, *words])
-
-    def spawn(self, program, *words, **options):
-        command = [BIN / program, "--home", self.home, *words]
-        return subprocess.Popen(command, env=os.environ | self.environment, **options)
-
-    def start_server(self):
-        self.server = self.spawn("ft-server", "--listen", self.address, stderr=subprocess.PIPE)
-        assert any(b"listening" in line for line in self.server.stderr)
-
-    def close(self):
-        for process in (self.worker, self.server):
-            process.send_signal(signal.SIGTERM)
-            process.communicate()
+@pytest.fixture
+def bare_cluster(tmp_path):
+    """Nothing runs until the test starts it."""
+    with Cluster(tmp_path) as cluster:
+        yield cluster
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    with Cluster(tmp_path) as running:
-        yield running
+def cluster(bare_cluster):
+    bare_cluster.start_server()
+    bare_cluster.start_worker()
+    return bare_cluster
+
+
+@pytest.fixture
+def fake_trainer(monkeypatch):
+    """Workers that start after this run the fake trainer, and retries come at once."""
+    if not FAKE_TRAINER.exists():
+        pytest.skip("the target fake_trainer is not built")
+    monkeypatch.setenv("FT_TRAINER", str(FAKE_TRAINER))
+    monkeypatch.setenv("FT_RETRY_BACKOFF", "0.01")
+    monkeypatch.setenv("FT_DEVICES", "cpu:2")

@@ -27,7 +27,7 @@ class Following:
         self.process.kill()
         self.process.wait()
 
-    def until(self, kind: str, **fields: Any) -> dict[str, Any]:
+    def until(self, kind: str, /, **fields: Any) -> dict[str, Any]:
         """Reads up to the next event of that kind whose body has these fields."""
         assert self.process.stdout
         for line in self.process.stdout:

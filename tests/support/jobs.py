@@ -89,6 +89,8 @@ class Runner:
         self.environment = {"FT_HOME": str(folder / "home"), "FT_SERVER": ""}
         if devices:
             self.environment["FT_DEVICES"] = os.environ.get("FT_DEVICES", devices)
+        # Goes before the commands of the service, as `ip netns exec NAME` would.
+        self.prefix: list[str] = []
         self._jobs = 0
 
     def __enter__(self) -> Self:
@@ -113,7 +115,7 @@ class Runner:
 class Service(Runner):
     def ftctl(self, *arguments: str | Path, check: bool = True) -> Run:
         done = subprocess.run(
-            [BIN / "ftctl", *arguments],
+            [*self.prefix, BIN / "ftctl", *arguments],
             env=os.environ | self.environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: Finetuned
+    folder: Finetuned
+    type: file
+    options:
+      path: /etc/grafana/dashboards
