@@ -100,7 +100,18 @@ class Runner:
         self.close()
 
     def close(self) -> None:
-        raise NotImplementedError
+        """Ends what it started."""
+
+    def call(self, command: list[str | Path], check: bool = True) -> Run:
+        done = subprocess.run(
+            [*self.prefix, *command],
+            env=os.environ | self.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+        return Run(done.returncode, done.stdout, done.stderr).checked(check)
 
     def job_file(self, spec: Spec) -> tuple[Path, Path | None]:
         """A new job file and its output_dir, a new one unless the spec says otherwise."""
@@ -114,15 +125,7 @@ class Runner:
 
 class Service(Runner):
     def ftctl(self, *arguments: str | Path, check: bool = True) -> Run:
-        done = subprocess.run(
-            [*self.prefix, BIN / "ftctl", *arguments],
-            env=os.environ | self.environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_SECONDS,
-        )
-        return Run(done.returncode, done.stdout, done.stderr).checked(check)
+        return self.call([BIN / "ftctl", *arguments], check)
 
     def run(self, spec: Spec, *flags: str, check: bool = True) -> Run:
         job, output = self.job_file(spec)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "common/errors.h"
+#include "common/text.h"
 #include "worker/hub/family.h"
 #include "worker/hub/json_file.h"
 #include "worker/hub/rope.h"
@@ -106,14 +106,10 @@ void WriteModelCard(const ModelCard& card, const fs::path& folder) {
 }
 
 std::string CardAfterMerging(std::string card) {
-  const auto replace = [&](std::string_view from, std::string_view to) {
-    const size_t place = card.find(from);
-    if (place != std::string::npos) card.replace(place, from.size(), to);
-  };
-  replace(kAdapterWords.library, kModelWords.library);
-  replace(kAdapterWords.subject, "The base model, merged with a LoRA adapter");
-  replace(kAdapterWords.loading, kModelWords.loading);
-  return card;
+  card = ReplaceAll(std::move(card), kAdapterWords.library, kModelWords.library);
+  card = ReplaceAll(std::move(card), kAdapterWords.loading, kModelWords.loading);
+  return ReplaceAll(std::move(card), "\n\nA LoRA adapter trained",
+                    "\n\nThe base model, merged with a LoRA adapter trained");
 }
 
 }  // namespace ft::hub

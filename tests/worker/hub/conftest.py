@@ -1,17 +1,10 @@
-import subprocess
-
 import pytest
 
-from support.jobs import BIN, TIMEOUT_SECONDS, Run
+from support.jobs import BIN, Runner
 
 
 @pytest.fixture
-def probe():
+def probe(tmp_path):
     """Runs hub_probe."""
-
-    def run(*words, check=True):
-        command = [BIN.parent / "tests/hub_probe", *words]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
-        return Run(done.returncode, done.stdout, done.stderr).checked(check)
-
-    return run
+    program = BIN.parent / "tests/hub_probe"
+    return lambda *words, check=True: Runner(tmp_path).call([program, *words], check)
