@@ -48,9 +48,13 @@ std::string ToLower(std::string_view text) {
 }
 
 std::string ReplaceAll(std::string text, std::string_view from, std::string_view to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
+  std::string head;
+  size_t done = 0;
+  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, done)) {
+    head.append(text, done, at - done).append(to);
+    done = at + from.size();
   }
+  text.replace(0, done, head);
   return text;
 }
 

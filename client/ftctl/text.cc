@@ -87,9 +87,7 @@ std::string ShellWord(std::string_view word) {
   if (!word.empty() && ToLower(word).find_first_not_of(kHarmless) == std::string::npos) {
     return std::string(word);
   }
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return quoted + "'";
+  return "'" + ReplaceAll(std::string(word), "'", "'\\''") + "'";
 }
 
 }  // namespace ft::ftctl
