@@ -173,7 +173,7 @@ void JobTable::Log(JobRecord& record, std::vector<v1::Event> events) {
     record.set_event_time(context_.now);
     RememberNewest(job, event);
     bytes += event.ByteSizeLong();
-    *batch.add_events() = std::move(event);
+    batch.add_events()->Swap(&event);
     if (bytes >= kEventBatchBytes || &event == &events.back()) {
       context_.store.AddEvents(job.id(), batch);
       context_.effects.logged_jobs.insert(job.id());

@@ -114,13 +114,23 @@ void Uploads::Link(const std::string& user, const std::string& sha256, const fs:
   if (error) throw std::system_error(error, "cannot link " + to.string());
 }
 
-void Uploads::RemoveUnused() {
+std::set<ino_t> Uploads::LinkedIn(const fs::path& folder) {
+  std::set<ino_t> inodes;
+  for (const fs::path& file : FilesUnder(folder)) {
+    struct stat status = {};
+    if (stat((folder / file).c_str(), &status) == 0) inodes.insert(status.st_ino);
+  }
+  return inodes;
+}
+
+void Uploads::RemoveUnused(const std::set<ino_t>& released) {
   const auto cutoff =
       std::chrono::system_clock::to_time_t(std::chrono::system_clock::now() - kGrace);
   ForEachUpload(storage_, [&](const std::string& user, const fs::path& path) {
     struct stat status = {};
     if (path.extension() == ".partial" || stat(path.c_str(), &status) != 0) return;
-    if (status.st_nlink == 1 && status.st_atime < cutoff && fs::remove(path)) {
+    const bool due = status.st_atime < cutoff || released.contains(status.st_ino);
+    if (status.st_nlink == 1 && due && fs::remove(path)) {
       Charge(user, -status.st_size);
     }
   });

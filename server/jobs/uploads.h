@@ -1,9 +1,12 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "server/jobs/storage.h"
@@ -30,7 +33,11 @@ class Uploads {
 
   void Link(const std::string& user, const std::string& sha256, const fs::path& to) const;
 
-  void RemoveUnused();
+  // The files that `folder` holds links to, by inode.
+  static std::set<ino_t> LinkedIn(const fs::path& folder);
+
+  // Removes the files that no job holds, if they are past their grace or among `released`.
+  void RemoveUnused(const std::set<ino_t>& released = {});
 
  private:
   fs::path PathOf(const std::string& user, const std::string& sha256) const;

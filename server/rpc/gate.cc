@@ -33,7 +33,8 @@ Caller Gate::Identify(const grpc::ServerContext& context, const Method& method) 
     throw Refusal(grpc::UNAUTHENTICATED, "this coordinator does not know the token, or revoked it");
   }
   const bool admin = identity->role == Role::kAdmin;
-  if (identity->role != method.role && !(admin && method.role == Role::kUser)) {
+  const bool allowed = identity->role == method.role || (admin && method.role == Role::kUser);
+  if (!allowed) {
     throw Refusal(grpc::PERMISSION_DENIED, "{} needs the role {}, and the token {} has the role {}",
                   method.name, RoleName(method.role), identity->name, RoleName(identity->role));
   }

@@ -88,10 +88,8 @@ class JobService final : public v1::JobService::Service {
 
   Status DeleteJob(CallContext* context, const v1::DeleteJobRequest* request,
                    v1::DeleteJobResponse* /*response*/) override {
-    return gate_.Serve(*context, {"DeleteJob"}, [&](const Caller& caller) {
-      backend_.coordinator.Call([&](Cluster& cluster) { cluster.Delete(caller, request->job()); });
-      backend_.coordinator.AwaitCleaning();
-    });
+    return gate_.Serve(*context, {"DeleteJob"},
+                       [&](const Caller& caller) { backend_.Delete(caller, request->job()); });
   }
 
   Status CaptureJob(CallContext* context, const v1::CaptureJobRequest* request,

@@ -8,8 +8,6 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <array>
-
 #include "common/errors.h"
 #include "common/text.h"
 #include "proto/rpc/channel.h"
@@ -66,22 +64,6 @@ std::shared_ptr<grpc::ServerCredentials> TcpCredentials(const fs::path& tls_file
 }
 
 }  // namespace
-
-Backend::Backend(const ServerOptions& options)
-    : options(options),
-      storage(options.storage),
-      input_policy(options.allowed_folders, std::array{options.home, storage.root()}),
-      uploads(storage, options.upload_quota_bytes),
-      tokens(options.home),
-      coordinator(options.home, storage, uploads, options.policy),
-      admission(coordinator, storage, uploads, input_policy),
-      metrics(coordinator) {}
-
-void Backend::Await(const std::function<bool(Cluster&)>& done) {
-  while (!stopping && !coordinator.Call(done)) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
-}
 
 // Each listener is a gRPC server of its own, so who the owner is never rests on reading an address.
 class Server::Listener {

@@ -75,7 +75,8 @@ class Round {
   }
 
   static std::vector<Share> Spread(int gpus, std::vector<int> pool, const Counts& available) {
-    std::ranges::stable_sort(pool, std::greater{}, [&](int machine) { return available[machine]; });
+    std::ranges::sort(pool, {},
+                      [&](int machine) { return std::pair(-available[machine], machine); });
     std::vector<Share> shares;
     for (auto machine = pool.begin(); gpus > 0; ++machine) {
       shares.push_back({*machine, std::min(gpus, available[*machine])});

@@ -157,6 +157,15 @@ def test_an_output_dir_is_claimed_and_never_overwritten(service, tmp_path):
     assert (tmp_path / "elsewhere/weights").read_text().startswith("10 ")
 
 
+def test_an_upload_is_stored_once_and_goes_with_the_last_job_that_used_it(cluster, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "hello"}\n')
+    jobs = [cluster.run(fake_job(data__train="rows.jsonl")).events[0]["job"] for _ in range(2)]
+    for job in jobs:
+        assert len(list(cluster.home.glob("storage/users/alice/uploads/*"))) == 1
+        cluster.ftctl("delete", job)
+    assert not list(cluster.home.glob("storage/users/alice/uploads/*"))
+
+
 def test_storage_holds_only_what_is_kept(service, tmp_path):
     run = service.run(fake_job("crash=6", 9, checkpoint__every_steps=1, checkpoint__keep=2))
     folder = tmp_path / "home/storage/jobs" / run.events[0]["job"]

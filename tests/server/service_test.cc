@@ -265,7 +265,7 @@ TEST_F(ServiceTest, RequestsPastALimitOrABoundaryAreRefusedAndLeaveNothing) {
 }
 
 TEST_F(ServiceTest, WhileTheDiskTakesNoWritesNothingIsAcknowledgedAndAfterwardsNothingIsLost) {
-  const std::string id = Start();
+  Start();
   worker_.Step(1);
   std::signal(SIGXFSZ, SIG_IGN);
   rlimit usual{};

@@ -67,24 +67,29 @@ class Cluster(Service):
         """Starts a process that ends with the cluster."""
         with log.open("ab") as output:
             environment = os.environ | self.environment
-            process = subprocess.Popen([*self.prefix, *command], env=environment, stdout=output, stderr=output)
+            process = subprocess.Popen(
+                [*self.prefix, *command], env=environment, stdout=output, stderr=output
+            )
         self._started.append(process)
         return process
 
     def start_server(self, *flags: str | Path) -> None:
         log = self.home / f"server-{len(self._started)}.log"
-        command = [BIN / "ft-server", "--home", self.home, "--listen", self.address]
-        self.server = self.spawn(log, *command, *flags)
+        self.server = self.spawn(
+            log, BIN / "ft-server", "--home", self.home, "--listen", self.address, *flags
+        )
         eventually(lambda: "listening" in log.read_text() or self.server.poll() is not None)
         assert self.server.poll() is None, log.read_text()
 
     def start_worker(self, name: str = "a", *flags: str) -> None:
+        log, home = self.home / f"worker-{name}.log", f"--home={self.home}"
         self.workers[name] = self.spawn(
-            self.home / f"worker-{name}.log",
-            *(BIN / "ft-worker", "--home", self.home, "--name", name, *flags),
-            *("--server", self.address, "--ca-file", self.home / "tls/ca.pem"),
-            *("--token-file", self.home / "worker.token"),
+            log, BIN / "ft-worker", home, f"--name={name}", *self.worker_flags(), *flags
         )
+
+    def worker_flags(self) -> list[str]:
+        keys = [f"--ca-file={self.home}/tls/ca.pem", f"--token-file={self.home}/worker.token"]
+        return [f"--server={self.address}", *keys]
 
     def detach(self, spec: Spec) -> str:
         """Submits a job and returns its id."""

@@ -155,11 +155,13 @@ class Rank::Supervision {
     if (congested) return;
     const double elapsed = std::min(std::chrono::duration<double>(last_check_ - last).count(), 0.5);
     const Timeouts& timeouts = rank_.timeouts_;
-    if ((patience_ -= elapsed) < 0) {
+    patience_ -= elapsed;
+    if (granted_.stop) stopping_seconds_ += elapsed;
+    if (patience_ < 0) {
       Kill(v1::Outcome::FAULTED, fmt::format("the trainer hung: it was silent for over {}",
                                              FormatDuration(timeouts.hang_seconds)));
     }
-    if (granted_.stop && (stopping_seconds_ += elapsed) > timeouts.stop_seconds) {
+    if (stopping_seconds_ > timeouts.stop_seconds) {
       Kill(v1::Outcome::FAULTED, fmt::format("the trainer did not stop within {}",
                                              FormatDuration(timeouts.stop_seconds)));
     }

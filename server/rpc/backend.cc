@@ -1,0 +1,34 @@
+#include "server/rpc/backend.h"
+
+#include <array>
+
+namespace ft::server {
+
+Backend::Backend(const ServerOptions& options)
+    : options(options),
+      storage(options.storage),
+      input_policy(options.allowed_folders, std::array{options.home, storage.root()}),
+      uploads(storage, options.upload_quota_bytes),
+      tokens(options.home),
+      coordinator(options.home, storage, uploads, options.policy),
+      admission(coordinator, storage, uploads, input_policy),
+      metrics(coordinator) {}
+
+void Backend::Await(const std::function<bool(Cluster&)>& done) {
+  while (!stopping && !coordinator.Call(done)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+void Backend::Delete(const Caller& caller, const std::string& job) {
+  const bool is_errand =
+      coordinator.Call([&](Cluster& cluster) { return !HoldsDevices(*cluster.Find(caller, job)); });
+  // The files of a preview or a dry run are about to be wanted by the job itself.
+  const std::set<ino_t> held =
+      is_errand ? std::set<ino_t>() : Uploads::LinkedIn(storage.Inputs(job));
+  coordinator.Call([&](Cluster& cluster) { cluster.Delete(caller, job); });
+  coordinator.AwaitCleaning();
+  if (!held.empty()) uploads.RemoveUnused(held);
+}
+
+}  // namespace ft::server
