@@ -44,7 +44,7 @@ foreach(folder ATen c10 caffe2 kineto torch)
   file(CREATE_LINK ${FT_WHEELS}/torch/include/${folder} ${torch_include}/${folder} SYMBOLIC)
 endforeach()
 
-ft_wheel_library(wheel::torch INCLUDES ${torch_include}
+ft_wheel_library(wheel::torch INCLUDES ${torch_include} ${torch_include}/torch/csrc/api/include
                  LIBRARIES torch/lib/libtorch_cpu.so torch/lib/libc10.so)
 ft_wheel_library(wheel::arrow INCLUDES ${wheels}/pyarrow/include
                  LIBRARIES pyarrow/libarrow.so.2500 pyarrow/libparquet.so.2500)

@@ -119,11 +119,7 @@ void FillDependentDefaults(v1::JobSpec& spec) {
   if (!train.has_batch_size() && !train.has_batch_tokens()) train.set_batch_size(16);
 
   v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
-  if (!optimizer.has_learning_rate()) {
-    const double full_rate = spec.has_dpo() ? 1e-6 : 2e-5;
-    const double lora_rate = spec.has_dpo() ? 1e-5 : 2e-4;
-    optimizer.set_learning_rate(spec.has_lora() ? lora_rate : full_rate);
-  }
+
   if (train.precision() == v1::TrainSpec::FLOAT16) optimizer.set_master_weights(true);
 
   if (spec.has_lora() && spec.lora().adapter().empty() && !spec.lora().has_alpha()) {
@@ -132,6 +128,11 @@ void FillDependentDefaults(v1::JobSpec& spec) {
 }
 
 }  // namespace
+
+double DefaultLearningRate(const v1::JobSpec& spec) {
+  if (spec.has_dpo()) return spec.has_lora() ? 1e-5 : 1e-6;
+  return spec.has_lora() ? 2e-4 : 2e-5;
+}
 
 void Resolve(v1::JobSpec& spec) {
   const bool rank_from_adapter = !spec.lora().adapter().empty() && !spec.lora().has_rank();

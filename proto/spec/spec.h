@@ -36,6 +36,9 @@ void ApplyOverride(v1::JobSpec& spec, std::string_view assignment);
 // alpha. It never looks at the file system.
 void Resolve(v1::JobSpec& spec);
 
+// Resolve leaves the rate unset too, since preference rows turn DPO on without a `dpo` key.
+double DefaultLearningRate(const v1::JobSpec& spec);
+
 // The keys that are set, as a job.yaml that loads to the same spec.
 std::string ToYaml(const v1::JobSpec& spec);
 

@@ -53,7 +53,7 @@ std::string Refusal(const std::string& text, const std::vector<std::string>& ove
 TEST(Spec, DefaultsDependOnEachOther) {
   const v1::JobSpec full = Resolved(kSmallest);
   EXPECT_FALSE(full.has_lora());
-  EXPECT_EQ(full.optimizer().learning_rate(), 2e-5);
+  EXPECT_EQ(DefaultLearningRate(full), 2e-5);
   EXPECT_THAT(full.optimizer().betas(), testing::ElementsAre(0.9, 0.999));
   EXPECT_EQ(full.train().epochs(), 1);
   EXPECT_EQ(full.train().batch_size(), 16);
@@ -63,11 +63,11 @@ TEST(Spec, DefaultsDependOnEachOther) {
   const v1::JobSpec lora = Resolved(kSmallest + "lora:\ntrain: {max_steps: 5, batch_tokens: 99}");
   EXPECT_EQ(lora.lora().rank(), 16);
   EXPECT_EQ(lora.lora().alpha(), 32);
-  EXPECT_EQ(lora.optimizer().learning_rate(), 2e-4);
+  EXPECT_EQ(DefaultLearningRate(lora), 2e-4);
   EXPECT_FALSE(lora.train().has_epochs());
   EXPECT_FALSE(lora.train().has_batch_size());
 
-  EXPECT_EQ(Resolved(kSmallest + "dpo:").optimizer().learning_rate(), 1e-6);
+  EXPECT_EQ(DefaultLearningRate(Resolved(kSmallest + "dpo:")), 1e-6);
   EXPECT_TRUE(Resolved(kSmallest + "train.precision: float16").optimizer().master_weights());
 }
 

@@ -1,0 +1,19 @@
+# at::parallel_for is inline OpenMP. It must use the runtime that LibTorch brings.
+ft_library(ft_ops HOT
+  SOURCES device.cc plain_attention.cc plain_float8.cc plain_layers.cc plain_loops.cc
+  DEPS ft_common wheel::torch ${wheels}/torch/lib/libgomp.so.1)
+target_compile_options(ft_ops PRIVATE -fopenmp -fno-math-errno -fno-trapping-math)
+
+if(NOT FT_CUDA)
+  target_sources(ft_ops PRIVATE no_cuda.cc)
+  return()
+endif()
+
+# Hidden, because LibTorch exports its own copy of the frontend's symbols.
+ft_library(ft_cudnn_graphs SOURCES cuda/cudnn_graphs.cc DEPS wheel::cudnn wheel::cudart)
+target_compile_definitions(ft_cudnn_graphs PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+target_compile_options(ft_cudnn_graphs PRIVATE -fvisibility=hidden -fvisibility-inlines-hidden)
+
+target_sources(ft_ops PRIVATE cuda/cublas.cc cuda/cuda_device.cc cuda/cuda_ops.cc
+                              cuda/cudnn_attention.cc)
+target_link_libraries(ft_ops PUBLIC ft_cudnn_graphs ft_kernels wheel::torch_cuda)

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace ft {
+
+constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t RoundUp(int64_t value, int64_t multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+}  // namespace ft

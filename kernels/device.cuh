@@ -1,0 +1,191 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "common/arithmetic.h"
+#include "kernels/types.h"
+
+namespace ft::kernels {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+
+// Whole warps, enough for `items` or else `most`.
+inline int ThreadsFor(int64_t items, int most) {
+  return static_cast<int>(std::min<int64_t>(most, RoundUp(items, kWarp)));
+}
+
+inline int Multiprocessors() {
+  int device = 0;
+  int count = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
+inline void CheckLaunch(const char* kernel) {
+  const cudaError_t error = cudaGetLastError();
+  if (error != cudaSuccess) {
+    throw std::runtime_error(std::string(kernel) + ": " + cudaGetErrorString(error));
+  }
+}
+
+// Calls `launch` with a value of the C++ type that `type` names.
+template <typename Launch>
+void Dispatch(const char* kernel, Type type, Launch launch) {
+  if (type == Type::kFloat32) launch(float{});
+  if (type == Type::kBFloat16) launch(__nv_bfloat16{});
+  if (type == Type::kFloat16) launch(__half{});
+  CheckLaunch(kernel);
+}
+
+// kVector elements in registers, widened to fp32.
+struct Floats {
+  float at[kVector];
+
+  __device__ float& operator[](int i) { return at[i]; }
+  __device__ float operator[](int i) const { return at[i]; }
+};
+
+// kVector elements as they are in memory.
+template <typename T>
+struct alignas(16) Packed {
+  T at[kVector];
+
+  __device__ Floats Widen() const {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] = static_cast<float>(at[i]);
+    return values;
+  }
+};
+
+template <typename T>
+__device__ Packed<T> Narrow(const Floats& values) {
+  Packed<T> packed;
+#pragma unroll
+  for (int i = 0; i < kVector; i += 2) {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      *reinterpret_cast<__nv_bfloat162*>(&packed.at[i]) =
+          __floats2bfloat162_rn(values[i], values[i + 1]);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      *reinterpret_cast<__half2*>(&packed.at[i]) = __floats2half2_rn(values[i], values[i + 1]);
+    } else {
+      packed.at[i] = values[i];
+      packed.at[i + 1] = values[i + 1];
+    }
+  }
+  return packed;
+}
+
+// Copies through uint4, since nvcc would copy a struct of 16-bit floats element by element.
+template <typename T>
+__device__ void CopyPacked(const void* from, void* to) {
+#pragma unroll
+  for (int i = 0; i < sizeof(Packed<T>) / sizeof(uint4); ++i) {
+    static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+  }
+}
+
+// Offsets are 64-bit throughout: Qwen's vocabulary passes 2^31 logits at 14,135 tokens.
+template <typename T>
+__device__ Packed<T> LoadPacked(const void* base, int64_t offset) {
+  Packed<T> packed;
+  CopyPacked<T>(static_cast<const T*>(base) + offset, &packed);
+  return packed;
+}
+
+template <typename T>
+__device__ Floats Load(const void* base, int64_t offset) {
+  return LoadPacked<T>(base, offset).Widen();
+}
+
+template <typename T>
+__device__ void Store(void* base, int64_t offset, const Floats& values) {
+  const Packed<T> packed = Narrow<T>(values);
+  CopyPacked<T>(&packed, static_cast<T*>(base) + offset);
+}
+
+__device__ inline Floats Load(Array array, int64_t offset) {
+  if (array.type == Type::kBFloat16) return Load<__nv_bfloat16>(array.data, offset);
+  if (array.type == Type::kFloat16) return Load<__half>(array.data, offset);
+  return Load<float>(array.data, offset);
+}
+
+__device__ inline void Store(Array array, int64_t offset, const Floats& values) {
+  if (array.type == Type::kBFloat16) Store<__nv_bfloat16>(array.data, offset, values);
+  if (array.type == Type::kFloat16) Store<__half>(array.data, offset, values);
+  if (array.type == Type::kFloat32) Store<float>(array.data, offset, values);
+}
+
+__device__ inline void operator+=(Floats& sum, const Floats& values) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) sum[i] += values[i];
+}
+
+__device__ inline Floats operator*(Floats values, const Floats& factors) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] *= factors[i];
+  return values;
+}
+
+__device__ inline Floats operator*(Floats values, float factor) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] *= factor;
+  return values;
+}
+
+__device__ inline float Dot(const Floats& a, const Floats& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+struct Add {
+  static constexpr float kIdentity = 0;
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+  static constexpr float kIdentity = -3e38F;
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
+template <typename Op>
+__device__ float WarpReduce(float value, int lanes = kWarp) {
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    if (step < lanes) value = Op()(value, __shfl_xor_sync(kWholeWarp, value, step));
+  }
+  return value;
+}
+
+// Over a one-dimensional block of whole warps. Every thread calls it and gets the result.
+template <typename Op>
+__device__ float BlockReduce(float value) {
+  __shared__ float of_warp[kWarp];
+  value = WarpReduce<Op>(value);
+  if (blockDim.x == kWarp) return value;
+  const int lane = threadIdx.x % kWarp;
+  if (lane == 0) of_warp[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = lane < blockDim.x / kWarp ? of_warp[lane] : Op::kIdentity;
+  __syncthreads();
+  return WarpReduce<Op>(value);
+}
+
+// 1 / sqrt(mean square + epsilon). A sum that overflowed gives NaN, where rsqrt's 0 would let a
+// diverged model report a finite loss.
+__device__ inline float InverseRms(float squares, int width, float epsilon) {
+  return isinf(squares) ? nanf("") : rsqrtf(squares / width + epsilon);
+}
+
+}  // namespace ft::kernels

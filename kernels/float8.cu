@@ -1,0 +1,179 @@
+#include <cuda_fp8.h>
+
+#include "kernels/device.cuh"
+#include "kernels/float8.h"
+
+namespace ft::kernels {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+// Vectors of a row that a thread keeps in registers. The rest of a longer row is read twice.
+constexpr int kHeld = 4;
+
+// In a transposition a thread turns a patch of kPatchRows rows. A warp takes 8 patches across and
+// 4 down, so both its reads and its writes fill whole sectors.
+constexpr int kPatchRows = kFloat8Alignment;
+constexpr int kPatchesAcross = 8;
+constexpr int kPatchesDown = 16;
+constexpr int kTileThreads = kPatchesAcross * kPatchesDown;
+constexpr int kTileRows = kPatchRows * kPatchesDown;
+
+__device__ int64_t PatchRow() {
+  return (int64_t{blockIdx.y} * kPatchesDown + threadIdx.x / kPatchesAcross) * kPatchRows;
+}
+
+__device__ int64_t PatchColumn(int patch_width) {
+  return (blockIdx.x * kPatchesAcross + threadIdx.x % kPatchesAcross) * patch_width;
+}
+
+dim3 TileGrid(int64_t rows, int64_t width, int patch_width) {
+  return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows));
+}
+
+__device__ uint32_t FourBytes(float a, float b, float c, float d) {
+  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
+         uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
+}
+
+__device__ float Magnitude(const Floats& x, float so_far) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) so_far = fmaxf(so_far, fabsf(x[i]));
+  return so_far;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    QuantizeRowsKernel(const QuantizeArgs args, const float* factors) {
+  const int64_t row = int64_t{blockIdx.x} * args.width;
+  const int stride = blockDim.x * kVector;
+  const int first = threadIdx.x * kVector;
+  const auto read = [&](int column) {
+    const Floats x = Load<T>(args.x, row + column);
+    return factors ? x * Load<float>(factors, column) : x;
+  };
+  Floats held[kHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (first + i * stride < args.width) held[i] = read(first + i * stride);
+  }
+  float top = kSmallestMagnitude;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) top = Magnitude(held[i], top);
+  for (int column = first + kHeld * stride; column < args.width; column += stride) {
+    top = Magnitude(read(column), top);
+  }
+  top = BlockReduce<Max>(top);
+  if (threadIdx.x == 0) args.scales[blockIdx.x] = top / kFloat8Max;
+  const float inverse = kFloat8Max / top;
+  const auto write = [&](int column, const Floats& unscaled) {
+    const Floats x = unscaled * inverse;
+    *reinterpret_cast<uint2*>(args.values + row + column) = {FourBytes(x[0], x[1], x[2], x[3]),
+                                                             FourBytes(x[4], x[5], x[6], x[7])};
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (first + i * stride < args.width) write(first + i * stride, held[i]);
+  }
+  for (int column = first + kHeld * stride; column < args.width; column += stride) {
+    write(column, read(column));
+  }
+}
+
+template <typename T>
+__device__ void LoadPatch(const QuantizeArgs& args, int64_t row, int64_t column,
+                          Packed<T> (&patch)[kPatchRows]) {
+#pragma unroll
+  for (int i = 0; i < kPatchRows; ++i) {
+    patch[i] = row + i < args.rows && column < args.width
+                   ? LoadPacked<T>(args.x, (row + i) * args.width + column)
+                   : Narrow<T>({});
+  }
+}
+
+// Raises each column's scale, which starts as 0. A maximum does not depend on the atomics' order,
+// and floats that are not negative compare as their bits do.
+template <typename T>
+__global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const QuantizeArgs args) {
+  const int64_t column = PatchColumn(kVector);
+  Packed<T> patch[kPatchRows];
+  LoadPatch(args, PatchRow(), column, patch);
+#pragma unroll
+  for (int j = 0; j < kVector; ++j) {
+    float top = kSmallestMagnitude;
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i)
+      top = fmaxf(top, fabsf(static_cast<float>(patch[i].at[j])));
+    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, kPatchesAcross));
+    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2 * kPatchesAcross));
+    if (threadIdx.x % kWarp / kPatchesAcross == j % 4 && column < args.width) {
+      atomicMax(reinterpret_cast<int*>(args.scales + column + j), __float_as_int(top / kFloat8Max));
+    }
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const QuantizeArgs args) {
+  const int64_t row = PatchRow();
+  const int64_t column = PatchColumn(kVector);
+  if (row >= args.rows || column >= args.width) return;
+  Packed<T> patch[kPatchRows];
+  LoadPatch(args, row, column, patch);
+  const Floats scales = Load<float>(args.scales, column);
+  const int64_t padded_rows = RoundUp(args.rows, kPatchRows);
+#pragma unroll
+  for (int j = 0; j < kVector; ++j) {
+    const float inverse = 1 / scales[j];
+    const auto at = [&](int i) { return static_cast<float>(patch[i].at[j]) * inverse; };
+    const auto four = [&](int i) { return FourBytes(at(i), at(i + 1), at(i + 2), at(i + 3)); };
+    *reinterpret_cast<uint4*>(args.values + (column + j) * padded_rows + row) = {four(0), four(4),
+                                                                                 four(8), four(12)};
+  }
+}
+
+__global__ void __launch_bounds__(kTileThreads)
+    TransposeBytesKernel(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out) {
+  const int64_t row = PatchRow();
+  const int64_t column = PatchColumn(kPatchRows);
+  if (row >= rows || column >= width) return;
+  alignas(16) uint32_t patch[kPatchRows][4];
+#pragma unroll
+  for (int i = 0; i < kPatchRows; ++i) {
+    *reinterpret_cast<uint4*>(patch[i]) =
+        *reinterpret_cast<const uint4*>(x + (row + i) * width + column);
+  }
+#pragma unroll
+  for (int j = 0; j < kPatchRows; ++j) {
+    const auto two = [&](int i) {
+      return __byte_perm(patch[i][j / 4], patch[i + 1][j / 4], 0x40 + 0x11 * (j % 4));
+    };
+    const auto four = [&](int i) { return __byte_perm(two(i), two(i + 2), 0x5410); };
+    *reinterpret_cast<uint4*>(out + (column + j) * rows + row) = {four(0), four(4), four(8),
+                                                                  four(12)};
+  }
+}
+
+}  // namespace
+
+void QuantizeRows(const QuantizeArgs& args, const float* column_factors, Stream stream) {
+  Dispatch("QuantizeRows", args.type, [&](auto element) {
+    const int threads = ThreadsFor(CeilDiv(args.width, kHeld * kVector), kMaxThreads);
+    QuantizeRowsKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args, column_factors);
+  });
+}
+
+void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
+  cudaMemsetAsync(args.scales, 0, args.width * sizeof(float), stream);
+  Dispatch("QuantizeColumns", args.type, [&](auto element) {
+    const dim3 grid = TileGrid(args.rows, args.width, kVector);
+    ColumnScalesKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
+    QuantizeColumnsKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
+  });
+}
+
+void TransposeBytes(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out, Stream stream) {
+  TransposeBytesKernel<<<TileGrid(rows, width, kPatchRows), kTileThreads, 0, stream>>>(x, rows,
+                                                                                       width, out);
+  CheckLaunch("TransposeBytes");
+}
+
+}  // namespace ft::kernels

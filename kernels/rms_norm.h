@@ -1,0 +1,37 @@
+#pragma once
+
+#include "kernels/types.h"
+
+namespace ft::kernels {
+
+constexpr int kMaxNormWidth = 8192;
+
+struct AddRmsNormArgs {
+  Type type;
+  int64_t rows;
+  int width;
+  float epsilon;
+  const void* x;
+  const void* delta;   // May be null, and then `sum` is not written.
+  const void* weight;  // [width]
+  void* sum;           // x + delta
+  void* normed;
+  float* inverse_rms;  // [rows]
+};
+void AddRmsNorm(const AddRmsNormArgs& args, Stream stream);
+
+struct RmsNormBackwardArgs {
+  Type type;
+  int64_t rows;
+  int width;
+  const void* x;  // The norm's input.
+  const void* weight;
+  const float* inverse_rms;
+  const void* d_residual;  // Added to the result. May be null.
+  void* gradient;          // The output's gradient, replaced by the input's.
+  float* d_weight_parts;   // [RmsNormBackwardParts(), width], for SumParts. May be null.
+};
+int RmsNormBackwardParts(int64_t rows, int width);
+void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream);
+
+}  // namespace ft::kernels

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "kernels/types.h"
+
+namespace ft::kernels {
+
+// A head's width must be a multiple of 2 * kVector, and at most this.
+constexpr int kMaxHeadDim = 256;
+
+struct RopeInputs {
+  Type type;
+  int64_t tokens;
+  int q_heads;
+  int kv_heads;
+  int head_dim;
+  const void* qkv;           // [tokens, q_heads + 2 * kv_heads, head_dim]
+  const int32_t* positions;  // [tokens]
+  const float* table;        // [positions, head_dim]: the cosines, then the sines.
+  const void* q_norm;        // [head_dim]. Null, with `k_norm`, for a model without QK-norm.
+  const void* k_norm;
+  float epsilon;
+};
+
+// Normalises and rotates the q and k heads into `out`, whose tokens are `out_stride` elements
+// apart. `out` may be `qkv`.
+void Rope(const RopeInputs& in, void* out, int64_t out_stride, Stream stream);
+
+struct RopeGradients {
+  const void* dq;  // [tokens, q_heads, head_dim]
+  const void* dk;  // [tokens, kv_heads, head_dim]
+  const void* dv;
+  void* d_qkv;
+  float* d_norm_parts;  // [2 (q, k), RopeBackwardParts(), head_dim], for SumParts. May be null.
+};
+int RopeBackwardParts(int64_t tokens);
+
+// Undoes the rotation and the norm, and joins the three gradients. Reads `qkv` only for QK-norm.
+void RopeBackward(const RopeInputs& in, const RopeGradients& gradients, Stream stream);
+
+}  // namespace ft::kernels

@@ -1,0 +1,82 @@
+#include "kernels/device.cuh"
+#include "kernels/swiglu.h"
+
+namespace ft::kernels {
+namespace {
+
+constexpr int kMaxThreads = 256;
+
+__device__ Floats Sigmoid(Floats x) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) x[i] = __fdividef(1, 1 + __expf(-x[i]));
+  return x;
+}
+
+// A block to a row where the row's sum is needed, and otherwise a thread to a vector.
+dim3 SwigluGrid(const SwigluInputs& in, int threads) {
+  return dim3(in.rows, in.row_scale ? 1 : CeilDiv(in.width, threads * kVector));
+}
+
+int SwigluThreads(int width) {
+  const int vectors = width / kVector;
+  return ThreadsFor(CeilDiv(vectors, CeilDiv(vectors, kMaxThreads)), kMaxThreads);
+}
+
+__device__ int FirstColumn() { return (blockIdx.y * blockDim.x + threadIdx.x) * kVector; }
+__device__ int ColumnStride() { return gridDim.y * blockDim.x * kVector; }
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluInputs in, void* out) {
+  const int64_t row = int64_t{blockIdx.x} * in.width;
+  const float scale = in.row_scale ? in.row_scale[blockIdx.x] : 1;
+  for (int column = FirstColumn(); column < in.width; column += ColumnStride()) {
+    const Floats gate = Load<T>(in.gate_up, 2 * row + column);
+    const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
+    Store<T>(out, row + column, gate * Sigmoid(gate) * up * scale);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    SwigluBackwardKernel(const SwigluInputs in, void* d_out, bool recompute, float* d_row_scale) {
+  const int64_t row = int64_t{blockIdx.x} * in.width;
+  const float scale = in.row_scale ? in.row_scale[blockIdx.x] : 1;
+  float d_scale = 0;
+  for (int column = FirstColumn(); column < in.width; column += ColumnStride()) {
+    const Floats gate = Load<T>(in.gate_up, 2 * row + column);
+    const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
+    const Floats d = Load<T>(d_out, row + column);
+    const Floats sigmoid = Sigmoid(gate);
+    const Floats silu = gate * sigmoid;
+    Floats slope;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) slope[i] = sigmoid[i] + silu[i] * (1 - sigmoid[i]);
+    Store<T>(in.gate_up, 2 * row + column, d * scale * up * slope);
+    Store<T>(in.gate_up, 2 * row + in.width + column, d * scale * silu);
+    if (recompute) Store<T>(d_out, row + column, silu * up * scale);
+    d_scale += Dot(d, silu * up);
+  }
+  if (!in.row_scale) return;
+  d_scale = BlockReduce<Add>(d_scale);
+  if (threadIdx.x == 0) d_row_scale[blockIdx.x] = d_scale;
+}
+
+}  // namespace
+
+void Swiglu(const SwigluInputs& in, void* out, Stream stream) {
+  Dispatch("Swiglu", in.type, [&](auto element) {
+    const int threads = SwigluThreads(in.width);
+    SwigluKernel<decltype(element)><<<SwigluGrid(in, threads), threads, 0, stream>>>(in, out);
+  });
+}
+
+void SwigluBackward(const SwigluInputs& in, void* d_out, bool recompute, float* d_row_scale,
+                    Stream stream) {
+  Dispatch("SwigluBackward", in.type, [&](auto element) {
+    const int threads = SwigluThreads(in.width);
+    SwigluBackwardKernel<decltype(element)>
+        <<<SwigluGrid(in, threads), threads, 0, stream>>>(in, d_out, recompute, d_row_scale);
+  });
+}
+
+}  // namespace ft::kernels

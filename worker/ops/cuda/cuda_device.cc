@@ -1,0 +1,214 @@
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <ATen/cuda/Sleep.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/AllocatorConfig.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <sys/mman.h>
+#include <torch/csrc/cuda/memory_snapshot.h>
+
+#include <array>
+#include <string_view>
+
+#include "common/arithmetic.h"
+#include "common/errors.h"
+#include "common/files.h"
+#include "common/parallel.h"
+#include "worker/ops/cuda/cuda_ops.h"
+#include "worker/ops/gpu.h"
+
+namespace ft::ops {
+namespace {
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+// The context, the libraries' kernels and NCCL's buffers.
+constexpr int64_t kRuntimeBytes = int64_t{3} << 29;
+
+class CudaFence : public FencePoint {
+ public:
+  explicit CudaFence(unsigned flags) {
+    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event_, flags));
+    C10_CUDA_CHECK(cudaEventRecord(event_, c10::cuda::getCurrentCUDAStream()));
+  }
+  ~CudaFence() override { cudaEventDestroy(event_); }
+  CudaFence(const CudaFence&) = delete;
+  CudaFence& operator=(const CudaFence&) = delete;
+
+  static cudaEvent_t Of(const Fence& fence) { return static_cast<CudaFence&>(*fence).event_; }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(c10::DeviceIndex index, const DeviceOptions& options)
+      : index_(index),
+        threads_(options.threads),
+        lanes_{c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index),
+               c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index)},
+        ops_(options.deterministic) {
+    // The default stream cannot be captured.
+    c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, index));
+  }
+
+  at::Device place() const override { return {at::kCUDA, index_}; }
+  Ops& ops() override { return ops_; }
+  void Adopt() const override { c10::cuda::set_device(index_); }
+
+  Fence RunOn(Lane lane, const std::function<void()>& work) override {
+    const Fence given = std::make_shared<CudaFence>(cudaEventDisableTiming);
+    const c10::cuda::CUDAStreamGuard guard(lanes_[static_cast<size_t>(lane)]);
+    Await(given);
+    work();
+    return std::make_shared<CudaFence>(cudaEventDisableTiming);
+  }
+
+  void Await(const Fence& fence) override {
+    if (!fence) return;
+    C10_CUDA_CHECK(cudaStreamWaitEvent(c10::cuda::getCurrentCUDAStream(), CudaFence::Of(fence)));
+  }
+
+  Fence Mark() override { return std::make_shared<CudaFence>(cudaEventDefault); }
+
+  double SecondsBetween(const Fence& from, const Fence& to) override {
+    float milliseconds = 0;
+    C10_CUDA_CHECK(cudaEventSynchronize(CudaFence::Of(to)));
+    C10_CUDA_CHECK(cudaEventElapsedTime(&milliseconds, CudaFence::Of(from), CudaFence::Of(to)));
+    return milliseconds / 1000.0;
+  }
+
+  void Synchronize() override { C10_CUDA_CHECK(cudaDeviceSynchronize()); }
+
+  Tensor Staging(int64_t size, at::ScalarType type) const override {
+    return at::empty({size}, at::TensorOptions(type).pinned_memory(true));
+  }
+
+  // By the clock cycle, at about 2 GHz.
+  void Stall(double seconds) override { at::cuda::sleep(static_cast<int64_t>(seconds * 2e9)); }
+
+  Tensor Zeros(int64_t size, at::ScalarType type, bool on_host) const override {
+    if (!on_host) return Empty({size}, type).zero_();
+    // LibTorch's pinned allocator would round up to a power of two, and fault pages in one by one.
+    constexpr int64_t kHugePage = 2 << 20;
+    const int64_t pages = CeilDiv(size * at::elementSize(type), kHugePage);
+    const int64_t bytes = pages * kHugePage;
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) ThrowErrno("cannot allocate host memory");
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    ParallelFor(pages, threads_, [&](int64_t page) {
+      std::memset(static_cast<char*>(memory) + page * kHugePage, 0, kHugePage);
+    });
+    C10_CUDA_CHECK(cudaHostRegister(memory, bytes, cudaHostRegisterMapped));
+    void* on_device = nullptr;
+    C10_CUDA_CHECK(cudaHostGetDevicePointer(&on_device, memory, 0));
+    const auto release = [memory, bytes](void* /*on_device*/) {
+      cudaHostUnregister(memory);
+      munmap(memory, bytes);
+    };
+    return at::from_blob(on_device, {size}, release, at::TensorOptions(place()).dtype(type),
+                         place());
+  }
+
+  int64_t FreeBytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    return static_cast<int64_t>(free) - kRuntimeBytes / 2;
+  }
+
+  void LimitMemory(int64_t bytes) override {
+    const double total = DescribeGpu(index_).memory_bytes + kRuntimeBytes;
+    allocator::setMemoryFraction(std::min(1.0, bytes / total), index_);
+  }
+
+  // Segments that grow cannot fragment, but are slower to map than the lasting buffers need.
+  void BeginSteps() override {
+    allocator::emptyCache();
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  }
+
+  MemoryUse memory() const override {
+    const auto stats = allocator::getDeviceStats(index_);
+    return {.peak_bytes = stats.allocated_bytes[0].peak,
+            .reserved_bytes = stats.reserved_bytes[0].current};
+  }
+
+  void RecordAllocations() override {
+    torch::cuda::_record_memory_history("all", "alloc", /*stacks=*/"all", /*max_entries=*/100000);
+  }
+
+  std::string MemorySnapshot() const override { return torch::cuda::_memory_snapshot_pickled(); }
+
+  std::function<void()> Capture(std::function<void()> work) override {
+    auto graph = std::make_shared<at::cuda::CUDAGraph>();
+    // Thread-local, because a checkpoint's writer may call CUDA meanwhile.
+    graph->capture_begin(graph_pool_, cudaStreamCaptureModeThreadLocal);
+    work();
+    graph->capture_end();
+    return [graph] { graph->replay(); };
+  }
+
+ private:
+  c10::DeviceIndex index_;
+  int threads_;
+  std::array<c10::cuda::CUDAStream, 2> lanes_;
+  c10::MempoolId_t graph_pool_ = at::cuda::graph_pool_handle();
+  CudaOps ops_;
+};
+
+int Attribute(cudaDeviceAttr attribute, int index) {
+  int value = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
+  return value;
+}
+
+// The datasheets' dense bf16 rates, which MFU is conventionally stated against.
+double HalfFlops(const cudaDeviceProp& gpu, double cycles_per_second) {
+  constexpr std::pair<std::string_view, double> kCards[] = {
+      {"H100 PCIe", 756e12}, {"H100 NVL", 835e12}, {"H200 NVL", 835e12}, {"H100", 989e12},
+      {"H200", 989e12},      {"A100", 312e12},     {"L40S", 362e12}};
+  for (const auto& [card, flops] : kCards) {
+    if (std::string_view(gpu.name).find(card) != std::string_view::npos) return flops;
+  }
+  const bool geforce = std::string_view(gpu.name).find("GeForce") != std::string_view::npos;
+  return cycles_per_second * (gpu.major == 9 ? 4096 : geforce ? 512 : 1024);
+}
+
+}  // namespace
+
+int CountGpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+DeviceInfo DescribeGpu(int index) {
+  cudaDeviceProp gpu{};
+  if (const cudaError_t error = cudaGetDeviceProperties(&gpu, index); error != cudaSuccess) {
+    throw InputError("cuda:{}: {}; CUDA 13 needs NVIDIA's driver 580 or later", index,
+                     cudaGetErrorString(error));
+  }
+  if (gpu.major < 8) throw InputError("cuda:{}: {} is older than Ampere", index, gpu.name);
+  const double cycles = 1e3 * Attribute(cudaDevAttrClockRate, index) * gpu.multiProcessorCount;
+  return {.name = gpu.name,
+          .gpu = true,
+          .has_float8 = gpu.major == 9,
+          .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem) - kRuntimeBytes,
+          .float32_flops = cycles * (gpu.major == 8 && gpu.minor == 0 ? 128 : 256),
+          .half_flops = HalfFlops(gpu, cycles),
+          .memory_bytes_per_second =
+              2e3 * Attribute(cudaDevAttrMemoryClockRate, index) * gpu.memoryBusWidth / 8,
+          .host_bytes_per_second = gpu.major >= 9 ? 52e9 : 24e9};
+}
+
+std::unique_ptr<Device> OpenGpu(int index, const DeviceOptions& options) {
+  DescribeGpu(index);
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  c10::cuda::set_device(index, /*force=*/true);
+  return std::make_unique<CudaDevice>(index, options);
+}
+
+}  // namespace ft::ops

@@ -1,0 +1,363 @@
+#include "worker/ops/cuda/cuda_ops.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/_flash_attention_backward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_grouped_mm.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include "common/arithmetic.h"
+#include "kernels/adamw.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/float8.h"
+#include "kernels/noise.h"
+#include "kernels/reduce.h"
+#include "kernels/rms_norm.h"
+#include "kernels/rope.h"
+#include "kernels/rows.h"
+#include "kernels/swiglu.h"
+#include "worker/ops/cuda/cublas.h"
+#include "worker/ops/cuda/cudnn_attention.h"
+#include "worker/ops/cuda/launch.h"
+
+namespace ft::ops {
+namespace {
+
+using kernels::kVector;
+
+bool IsHopper() {
+  int major = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor,
+                                        c10::cuda::current_device()));
+  return major == 9;
+}
+
+bool NormFits(const Tensor& x) {
+  return Width(x) % kVector == 0 && Width(x) <= kernels::kMaxNormWidth;
+}
+
+bool HeadFits(const Tensor& x) {
+  return Width(x) % (2 * kVector) == 0 && Width(x) <= kernels::kMaxHeadDim;
+}
+
+// The grouped matmul takes bf16 matrices whose rows or columns start on 16-byte boundaries.
+bool GroupFits(const Tensor& x) {
+  return x.scalar_type() == at::kBFloat16 && x.storage_offset() % kVector == 0 &&
+         std::max(x.stride(-1), x.stride(-2)) % kVector == 0 &&
+         x.size(x.stride(-1) == 1 ? -1 : -2) % kVector == 0;
+}
+
+void PutParts(const Tensor& parts, const Sink& sink) {
+  kernels::SumParts({.parts = Data<float>(parts),
+                     .count = static_cast<int>(parts.size(0)),
+                     .width = Width(parts),
+                     .out = ArrayOf(sink.tensor),
+                     .accumulate = sink.accumulate},
+                    CurrentStream());
+}
+
+kernels::QuantizeArgs QuantizeArguments(const Tensor& x, const Quantized& out) {
+  return {.type = TypeOf(x),
+          .rows = x.size(0),
+          .width = Width(x),
+          .x = Data(x),
+          .values = Data<uint8_t>(out.values),
+          .scales = Data<float>(out.scales)};
+}
+
+kernels::RopeInputs RopeArguments(const RopeInputs& in) {
+  return {.type = TypeOf(in.qkv),
+          .tokens = in.qkv.size(0),
+          .q_heads = static_cast<int>(in.q_heads()),
+          .kv_heads = static_cast<int>(in.kv_heads),
+          .head_dim = Width(in.qkv),
+          .qkv = Data(in.qkv),
+          .positions = Data<int32_t>(in.positions),
+          .table = Data<float>(in.table),
+          .q_norm = Data(in.q_norm),
+          .k_norm = Data(in.k_norm),
+          .epsilon = static_cast<float>(in.epsilon)};
+}
+
+kernels::SwigluInputs SwigluArguments(const Tensor& gate_up, const Tensor& row_scale) {
+  return {.type = TypeOf(gate_up),
+          .rows = gate_up.size(0),
+          .width = Width(gate_up) / 2,
+          .gate_up = Data(gate_up),
+          .row_scale = Data<float>(row_scale)};
+}
+
+// FlashAttention's bound counts the tokens before the query.
+std::optional<int64_t> FlashWindow(int64_t window) {
+  return window > 0 ? std::optional(window - 1) : std::nullopt;
+}
+
+}  // namespace
+
+CudaOps::CudaOps(bool deterministic)
+    : hopper_(IsHopper()),
+      deterministic_(deterministic),
+      cublas_(std::make_unique<Cublas>()),
+      cudnn_(std::make_unique<CudnnAttention>()) {
+  // FlashAttention's backward pass reads this switch.
+  at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+CudaOps::~CudaOps() = default;
+
+Tensor CudaOps::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  if (!options.group_ends.defined()) return cublas_->Matmul(a, b, options);
+  if (!GroupFits(a) || !GroupFits(b)) return Ops::Matmul(a, b, options);
+  Tensor product = at::_grouped_mm(a, b, options.group_ends);
+  if (options.scale != 1) product.mul_(options.scale);
+  if (!options.into.wanted()) return product;
+  options.into.Put(product);
+  return options.into.tensor;
+}
+
+Quantized CudaOps::QuantizeRows(const Tensor& x, const Tensor& column_factors) {
+  Quantized out = {EmptyBeside(x, x.sizes(), at::kByte), EmptyBeside(x, {x.size(0)}, at::kFloat)};
+  kernels::QuantizeRows(QuantizeArguments(x, out), Data<float>(column_factors), CurrentStream());
+  return out;
+}
+
+Quantized CudaOps::QuantizeColumns(const Tensor& x) {
+  Quantized out = {
+      EmptyBeside(x, {Width(x), RoundUp(x.size(0), kernels::kFloat8Alignment)}, at::kByte),
+      EmptyBeside(x, {Width(x)}, at::kFloat)};
+  kernels::QuantizeColumns(QuantizeArguments(x, out), CurrentStream());
+  return out;
+}
+
+Tensor CudaOps::Transpose(const Tensor& bytes) {
+  Tensor out = EmptyBeside(bytes, {bytes.size(1), bytes.size(0)}, at::kByte);
+  kernels::TransposeBytes(Data<uint8_t>(bytes), bytes.size(0), bytes.size(1), Data<uint8_t>(out),
+                          CurrentStream());
+  return out;
+}
+
+Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {
+  const Tensor b_scales = b.scales.defined() ? b.scales : a.scales.new_ones({b.values.size(0)});
+  return cublas_->Matmul(a.values, b.values.t(), options, {a.scales, b_scales});
+}
+
+Normed CudaOps::AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
+                           double epsilon) {
+  if (!NormFits(x)) return Ops::AddRmsNorm(x, delta, weight, epsilon);
+  Normed normed = {.input = delta.defined() ? EmptyLike(x) : x,
+                   .output = EmptyLike(x),
+                   .inverse_rms = EmptyBeside(x, {x.size(0)}, at::kFloat)};
+  kernels::AddRmsNorm({.type = TypeOf(x),
+                       .rows = x.size(0),
+                       .width = Width(x),
+                       .epsilon = static_cast<float>(epsilon),
+                       .x = Data(x),
+                       .delta = Data(delta),
+                       .weight = Data(weight),
+                       .sum = Data(normed.input),
+                       .normed = Data(normed.output),
+                       .inverse_rms = Data<float>(normed.inverse_rms)},
+                      CurrentStream());
+  return normed;
+}
+
+Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
+                                const Tensor& d_residual, const Sink& d_weight) {
+  const Tensor& x = normed.input;
+  if (!NormFits(x)) return Ops::RmsNormBackward(normed, weight, d_output, d_residual, d_weight);
+  Tensor parts;
+  if (d_weight.wanted()) {
+    parts =
+        EmptyBeside(x, {kernels::RmsNormBackwardParts(x.size(0), Width(x)), Width(x)}, at::kFloat);
+  }
+  kernels::RmsNormBackward({.type = TypeOf(x),
+                            .rows = x.size(0),
+                            .width = Width(x),
+                            .x = Data(x),
+                            .weight = Data(weight),
+                            .inverse_rms = Data<float>(normed.inverse_rms),
+                            .d_residual = Data(d_residual),
+                            .gradient = Data(d_output),
+                            .d_weight_parts = Data<float>(parts)},
+                           CurrentStream());
+  if (d_weight.wanted()) PutParts(parts, d_weight);
+  return d_output;
+}
+
+Tensor CudaOps::Rope(const RopeInputs& in) {
+  if (!HeadFits(in.qkv)) return Ops::Rope(in);
+  Tensor qk = in.qkv.narrow(1, 0, in.q_heads() + in.kv_heads);
+  if (in.q_norm.defined()) qk = EmptyLike(qk);
+  kernels::Rope(RopeArguments(in), qk.data_ptr(), qk.stride(0), CurrentStream());
+  return qk;
+}
+
+Tensor CudaOps::RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
+                             const Sink& d_k_norm) {
+  if (!HeadFits(in.qkv)) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
+  const Qkv dense = {gradients.q.contiguous(), gradients.k.contiguous(), gradients.v.contiguous()};
+  Tensor d_qkv = EmptyLike(in.qkv);
+  Tensor parts;
+  if (d_q_norm.wanted()) {
+    parts = EmptyBeside(d_qkv, {2, kernels::RopeBackwardParts(d_qkv.size(0)), Width(d_qkv)},
+                        at::kFloat);
+  }
+  kernels::RopeBackward(RopeArguments(in),
+                        {.dq = Data(dense.q),
+                         .dk = Data(dense.k),
+                         .dv = Data(dense.v),
+                         .d_qkv = Data(d_qkv),
+                         .d_norm_parts = Data<float>(parts)},
+                        CurrentStream());
+  if (d_q_norm.wanted()) {
+    PutParts(parts[0], d_q_norm);
+    PutParts(parts[1], d_k_norm);
+  }
+  return d_qkv;
+}
+
+CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& rows) const {
+  if (in.q.scalar_type() == at::kFloat || !HeadFits(in.q)) return AttentionKind::kPlain;
+  // cuDNN's repeatable backward pass needs memory in the square of the row's length.
+  const bool cudnn = hopper_ && !deterministic_ && Width(in.q) <= 128 && rows.longest > 1;
+  return cudnn ? AttentionKind::kCudnn : AttentionKind::kFlash;
+}
+
+Attended CudaOps::Attention(const Qkv& in, const RowBounds& rows, int64_t window) {
+  const AttentionKind kind = ChooseAttention(in, rows);
+  if (kind == AttentionKind::kPlain) return Ops::Attention(in, rows, window);
+  if (kind == AttentionKind::kCudnn) return cudnn_->Forward(in, rows, window);
+  const auto result = at::_flash_attention_forward(
+      in.q, in.k, in.v, rows.on_device, rows.on_device, rows.longest, rows.longest,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      /*scale=*/std::optional<double>(), FlashWindow(window));
+  return {std::get<0>(result), std::get<1>(result)};
+}
+
+Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
+                               const Attended& attended, const Tensor& d_output) {
+  const AttentionKind kind = ChooseAttention(in, rows);
+  if (kind == AttentionKind::kPlain) {
+    return Ops::AttentionBackward(in, rows, window, attended, d_output);
+  }
+  if (kind == AttentionKind::kCudnn) return cudnn_->Backward(in, rows, window, attended, d_output);
+  const Tensor no_dropout = EmptyBeside(in.q, {2}, at::kUInt64);
+  const auto [dq, dk, dv] = at::_flash_attention_backward(
+      d_output, in.q, in.k, in.v, attended.output, attended.log_sums, rows.on_device,
+      rows.on_device, rows.longest, rows.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
+      no_dropout, /*scale=*/std::nullopt, FlashWindow(window));
+  return {dq, dk, dv};
+}
+
+Tensor CudaOps::Swiglu(const Tensor& gate_up, const Tensor& row_scale) {
+  if (Width(gate_up) % (2 * kVector) != 0) return Ops::Swiglu(gate_up, row_scale);
+  Tensor output = at::empty({gate_up.size(0), Width(gate_up) / 2}, gate_up.options());
+  kernels::Swiglu(SwigluArguments(gate_up, row_scale), Data(output), CurrentStream());
+  return output;
+}
+
+Tensor CudaOps::SwigluBackward(const Tensor& gate_up, const Tensor& row_scale,
+                               const Tensor& d_output, bool recompute) {
+  if (Width(d_output) % kVector != 0) {
+    return Ops::SwigluBackward(gate_up, row_scale, d_output, recompute);
+  }
+  Tensor d_row_scale = row_scale.defined() ? EmptyLike(row_scale) : Tensor();
+  kernels::SwigluBackward(SwigluArguments(gate_up, row_scale), Data(d_output), recompute,
+                          Data<float>(d_row_scale), CurrentStream());
+  return d_row_scale;
+}
+
+Tensor CudaOps::GatherRows(const Tensor& source, const Tensor& index) {
+  if (Width(source) % kVector != 0) return Ops::GatherRows(source, index);
+  Tensor out = at::empty({index.size(0), Width(source)}, source.options());
+  kernels::GatherRows({.type = TypeOf(source),
+                       .rows = index.size(0),
+                       .width = Width(source),
+                       .terms = index.dim() == 1 ? 1 : Width(index),
+                       .source = Data(source),
+                       .index = Data<int32_t>(index),
+                       .out = Data(out)},
+                      CurrentStream());
+  return out;
+}
+
+void CudaOps::EmbeddingBackward(const Tensor& d_output, const Tensor& ids, const Tensor& order,
+                                int64_t skipped_id, const Tensor& d_table) {
+  if (Width(d_table) % kVector != 0) {
+    Ops::EmbeddingBackward(d_output, ids, order, skipped_id, d_table);
+    return;
+  }
+  kernels::EmbeddingBackward({.type = TypeOf(d_output),
+                              .tokens = ids.size(0),
+                              .width = Width(d_table),
+                              .d_out = Data(d_output),
+                              .ids = Data<int32_t>(ids),
+                              .order = Data<int32_t>(order),
+                              .skipped_id = static_cast<int32_t>(skipped_id),
+                              .d_table = ArrayOf(d_table)},
+                             CurrentStream());
+}
+
+void CudaOps::CrossEntropy(const Tensor& logits, const Tensor& targets, const Tensor& weights,
+                           const Tensor& loss_scale, const Tensor& scores) {
+  TORCH_CHECK(logits.stride(0) % kVector == 0, "rows of logits are ", logits.stride(0), " apart");
+  kernels::CrossEntropy({.type = TypeOf(logits),
+                         .rows = logits.size(0),
+                         .vocab = Width(logits),
+                         .stride = logits.stride(0),
+                         .logits = logits.data_ptr(),
+                         .targets = Data<int32_t>(targets),
+                         .weights = Data<float>(weights),
+                         .loss_scale = Data<double>(loss_scale),
+                         .scores = Data<float>(scores)},
+                        CurrentStream());
+}
+
+Tensor CudaOps::Dropout(const Tensor& x, const Tensor& token_noise,
+                        const kernels::DropoutMask& mask) {
+  if (Width(x) % kVector != 0) return Ops::Dropout(x, token_noise, mask);
+  Tensor out = EmptyLike(x);
+  kernels::Dropout({.type = TypeOf(x),
+                    .rows = x.size(0),
+                    .width = Width(x),
+                    .mask = mask,
+                    .token_noise = Data<int32_t>(token_noise),
+                    .x = Data(x),
+                    .out = Data(out)},
+                   CurrentStream());
+  return out;
+}
+
+void CudaOps::FillRandom(const Tensor& out, const kernels::Distribution& distribution,
+                         int64_t first_index) {
+  kernels::FillRandom(ArrayOf(out), out.numel(), distribution, first_index, CurrentStream());
+}
+
+void CudaOps::SumSquares(const Tensor& x, const Tensor& parts) {
+  kernels::SumSquares(ArrayOf(x), x.numel(), Data<float>(parts), CurrentStream());
+}
+
+void CudaOps::DecideUpdate(const kernels::AdamWConfig& config, const Tensor& record) {
+  kernels::LaunchDecideUpdate(config, static_cast<kernels::StepRecord*>(Data(record)),
+                              CurrentStream());
+}
+
+void CudaOps::AdamW(const kernels::AdamWConfig& config, const Tensor& record,
+                    const AdamWShard& shard) {
+  kernels::AdamW({.config = config,
+                  .record = static_cast<const kernels::StepRecord*>(Data(record)),
+                  .type = TypeOf(shard.weights),
+                  .size = shard.weights.numel(),
+                  .weights = Data(shard.weights),
+                  .first_moment = Data(shard.first_moment),
+                  .second_moment = Data(shard.second_moment),
+                  .gradient = ArrayOf(shard.gradient),
+                  .copy = ArrayOf(shard.copy),
+                  .buffer = shard.buffer,
+                  .first_index = shard.first_index,
+                  .decay_end = shard.decay_end},
+                 CurrentStream());
+}
+
+}  // namespace ft::ops

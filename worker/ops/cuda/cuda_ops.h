@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/types.h"
+#include "worker/ops/ops.h"
+
+namespace ft::ops {
+
+class Cublas;
+class CudnnAttention;
+
+// Our kernels, cuBLAS, and cuDNN or FlashAttention, on the current stream. A shape that a kernel
+// cannot take goes to the plain op.
+class CudaOps : public Ops {
+ public:
+  explicit CudaOps(bool deterministic);
+  ~CudaOps() override;
+
+  Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) override;
+  Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors) override;
+  Quantized QuantizeColumns(const Tensor& x) override;
+  Tensor Transpose(const Tensor& bytes) override;
+  Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
+                      const MatmulOptions& options) override;
+  Normed AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
+                    double epsilon) override;
+  Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
+                         const Tensor& d_residual, const Sink& d_weight) override;
+  Tensor Rope(const RopeInputs& in) override;
+  Tensor RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
+                      const Sink& d_k_norm) override;
+  Attended Attention(const Qkv& in, const RowBounds& rows, int64_t window) override;
+  Qkv AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
+                        const Attended& attended, const Tensor& d_output) override;
+  Tensor Swiglu(const Tensor& gate_up, const Tensor& row_scale) override;
+  Tensor SwigluBackward(const Tensor& gate_up, const Tensor& row_scale, const Tensor& d_output,
+                        bool recompute) override;
+  Tensor GatherRows(const Tensor& source, const Tensor& index) override;
+  void EmbeddingBackward(const Tensor& d_output, const Tensor& ids, const Tensor& order,
+                         int64_t skipped_id, const Tensor& d_table) override;
+  void CrossEntropy(const Tensor& logits, const Tensor& targets, const Tensor& weights,
+                    const Tensor& loss_scale, const Tensor& scores) override;
+  Tensor Dropout(const Tensor& x, const Tensor& token_noise,
+                 const kernels::DropoutMask& mask) override;
+  void FillRandom(const Tensor& out, const kernels::Distribution& distribution,
+                  int64_t first_index) override;
+  void SumSquares(const Tensor& x, const Tensor& parts) override;
+  void DecideUpdate(const kernels::AdamWConfig& config, const Tensor& record) override;
+  void AdamW(const kernels::AdamWConfig& config, const Tensor& record,
+             const AdamWShard& shard) override;
+
+ private:
+  enum class AttentionKind : uint8_t { kPlain, kFlash, kCudnn };
+  AttentionKind ChooseAttention(const Qkv& in, const RowBounds& rows) const;
+
+  bool hopper_;
+  bool deterministic_;
+  std::unique_ptr<Cublas> cublas_;
+  std::unique_ptr<CudnnAttention> cudnn_;
+};
+
+}  // namespace ft::ops

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "kernels/types.h"
+
+// Tensors as the arguments of kernels.
+namespace ft::ops {
+
+inline kernels::Stream CurrentStream() { return c10::cuda::getCurrentCUDAStream().stream(); }
+
+inline kernels::Type TypeOf(const at::Tensor& x) {
+  if (x.scalar_type() == at::kBFloat16) return kernels::Type::kBFloat16;
+  if (x.scalar_type() == at::kHalf) return kernels::Type::kFloat16;
+  TORCH_CHECK(x.scalar_type() == at::kFloat, "no kernel takes ", x.scalar_type());
+  return kernels::Type::kFloat32;
+}
+
+// Null for an undefined tensor.
+template <typename T = void>
+T* Data(const at::Tensor& x) {
+  if (!x.defined()) return nullptr;
+  TORCH_CHECK(x.is_contiguous(), "a kernel was given strides ", x.strides(), " for ", x.sizes());
+  if constexpr (std::is_void_v<T>) {
+    return x.data_ptr();
+  } else {
+    return x.data_ptr<T>();
+  }
+}
+
+inline kernels::Array ArrayOf(const at::Tensor& x) {
+  return x.defined() ? kernels::Array{Data(x), TypeOf(x)} : kernels::Array{};
+}
+
+inline int Width(const at::Tensor& x) { return static_cast<int>(x.size(-1)); }
+
+inline at::Tensor EmptyLike(const at::Tensor& x) { return at::empty(x.sizes(), x.options()); }
+
+inline at::Tensor EmptyBeside(const at::Tensor& x, at::IntArrayRef shape, at::ScalarType type) {
+  return at::empty(shape, x.options().dtype(type));
+}
+
+}  // namespace ft::ops

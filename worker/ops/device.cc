@@ -1,0 +1,85 @@
+#include "worker/ops/device.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <fmt/core.h>
+#include <malloc.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <thread>
+
+#include "worker/ops/gpu.h"
+
+namespace ft::ops {
+
+Tensor Device::Empty(at::IntArrayRef shape, at::ScalarType type) const {
+  return at::empty(shape, at::TensorOptions(place()).dtype(type));
+}
+
+Fence Device::RunOn(Lane /*lane*/, const std::function<void()>& work) {
+  work();
+  return nullptr;
+}
+
+double Device::SecondsBetween(const Fence& from, const Fence& to) {
+  return std::chrono::duration<double>(to->made - from->made).count();
+}
+
+Tensor Device::Staging(int64_t size, at::ScalarType type) const { return Empty({size}, type); }
+
+Tensor Device::Zeros(int64_t size, at::ScalarType type, bool /*on_host*/) const {
+  return Empty({size}, type).zero_();
+}
+
+void Device::Stall(double seconds) {
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+}
+
+void Device::BeginSteps() {
+  // Otherwise every large activation is mapped and faulted in afresh.
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
+}
+
+MemoryUse Device::memory() const {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return {.peak_bytes = usage.ru_maxrss * 1024, .reserved_bytes = usage.ru_maxrss * 1024};
+}
+
+int64_t HostMemoryBytes() {
+  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, physical) : physical;
+}
+
+DeviceInfo DescribeDevice(const std::string& name, int threads) {
+  const at::Device device(name);
+  if (device.is_cuda()) return DescribeGpu(device.index());
+  // Two 256-bit fused multiply-adds a cycle, at 3 GHz.
+  const double flops = threads * 96e9;
+  return {.name = fmt::format("CPU ({} thread{})", threads, threads == 1 ? "" : "s"),
+          .has_float8 = true,
+          .memory_bytes = HostMemoryBytes(),
+          .float32_flops = flops,
+          .half_flops = flops,
+          .memory_bytes_per_second = 5e9 * std::min(threads, 8),
+          .host_bytes_per_second = 5e9};
+}
+
+std::string DefaultDevice(int local_rank) {
+  const int gpus = CountGpus();
+  // A launcher may show each rank only its own GPU.
+  return gpus == 0 ? "cpu" : fmt::format("cuda:{}", gpus == 1 ? 0 : local_rank);
+}
+
+std::unique_ptr<Device> OpenDevice(const std::string& name, const DeviceOptions& options) {
+  const at::Device device(name);
+  at::set_num_threads(device.is_cuda() ? 1 : options.threads);
+  if (device.is_cuda()) return OpenGpu(device.index(), options);
+  return std::make_unique<Device>();
+}
+
+}  // namespace ft::ops

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "worker/ops/device.h"
+
+// The GPU back end: cuda/, or no_cuda.cc in a build without it.
+namespace ft::ops {
+
+int CountGpus();
+DeviceInfo DescribeGpu(int index);
+std::unique_ptr<Device> OpenGpu(int index, const DeviceOptions& options);
+
+}  // namespace ft::ops

@@ -1,0 +1,161 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "kernels/adamw_math.h"
+#include "kernels/noise_math.h"
+
+namespace ft::ops {
+
+using at::Tensor;
+
+// Where a result goes. An undefined tensor means that nobody wants it.
+struct Sink {
+  Tensor tensor;
+  bool accumulate = false;
+
+  bool wanted() const { return tensor.defined(); }
+  void Put(const Tensor& value) const;
+};
+
+struct MatmulOptions {
+  // A new tensor if none is given. It may be fp32 when the operands are 16-bit.
+  Sink into;
+  double scale = 1;
+  Tensor bias;
+  // For experts: the int32 end of each one's rows. `a` [rows, k] times `b` [experts, k, n] is
+  // [rows, n], and `a` [m, rows] times `b` [rows, n] is [experts, m, n].
+  Tensor group_ends;
+};
+
+// A matrix in FP8 (e4m3), as bytes. A value times its row's fp32 scale is the number meant.
+struct Quantized {
+  Tensor values;
+  Tensor scales;  // Undefined for all ones.
+};
+
+struct Normed {
+  Tensor input;
+  Tensor output;
+  Tensor inverse_rms;
+};
+
+struct RopeInputs {
+  Tensor qkv;  // [tokens, q_heads + 2 * kv_heads, head_dim]
+  int64_t kv_heads = 0;
+  Tensor positions;
+  Tensor table;   // fp32 [positions, head_dim]: the cosines, then the sines.
+  Tensor q_norm;  // Undefined, with `k_norm`, for a model without QK-norm.
+  Tensor k_norm;
+  double epsilon = 0;
+
+  int64_t q_heads() const { return qkv.size(1) - 2 * kv_heads; }
+};
+
+// Where a micro-batch's rows start and end. Attention never crosses a boundary.
+struct RowBounds {
+  // From 0 to the number of tokens. The last rows may be empty.
+  std::vector<int32_t> on_host;
+  Tensor on_device;
+  // Upper bounds that seldom change, since attention is planned for them.
+  int64_t longest = 0;
+  int64_t most_tokens = 0;
+  // What attention derives from the bounds once, for all layers.
+  mutable std::map<int64_t, Tensor> derived;
+};
+
+// Each is [tokens, heads, head_dim].
+struct Qkv {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+};
+
+struct Attended {
+  Tensor output;
+  Tensor log_sums;  // In whatever layout the backward pass wants.
+};
+
+// One buffer's share of the optimizer.
+struct AdamWShard {
+  Tensor weights;  // With the moments: fp32, or bf16 and rounded stochastically.
+  Tensor first_moment;
+  Tensor second_moment;
+  Tensor gradient;
+  Tensor copy;  // Receives the new weights in the compute type. May be undefined.
+  uint64_t buffer = 0;
+  int64_t first_index = 0;
+  int64_t decay_end = 0;
+};
+
+// Tensors in, tensors out. This class computes with plain ATen, on any device and at any shape.
+// CudaOps overrides it with kernels and is tested against it. Indices are int32.
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  // `a` and `b` may be transposed or column slices.
+  virtual Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options);
+
+  // Of x times the fp32 `column_factors`, if those are defined.
+  virtual Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors);
+  // Of x's transpose, whose rows are padded with zeros to what ScaledMatmul needs.
+  virtual Quantized QuantizeColumns(const Tensor& x);
+  virtual Tensor Transpose(const Tensor& bytes);
+  // `a` times the transpose of `b`, in bf16 unless `options.into` says otherwise.
+  virtual Tensor ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options);
+
+  // Normalises x + delta. `delta` may be undefined.
+  virtual Normed AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
+                            double epsilon);
+  // The input's gradient plus `d_residual`, if that is defined. May overwrite `d_output`.
+  virtual Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
+                                 const Tensor& d_residual, const Sink& d_weight);
+
+  // The q and k heads, normalised and rotated. Without QK-norm it overwrites them in `qkv`.
+  virtual Tensor Rope(const RopeInputs& in);
+  virtual Tensor RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
+                              const Sink& d_k_norm);
+
+  // Causal. A token sees `window` tokens, itself included, or with 0 its whole row so far.
+  virtual Attended Attention(const Qkv& in, const RowBounds& rows, int64_t window);
+  virtual Qkv AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
+                                const Attended& attended, const Tensor& d_output);
+
+  // silu(gate) * up, times the fp32 `row_scale` if that is defined.
+  virtual Tensor Swiglu(const Tensor& gate_up, const Tensor& row_scale);
+  // Overwrites `gate_up` with its gradient and, with `recompute`, `d_output` with the forward
+  // pass's output. Returns the gradient of `row_scale`.
+  virtual Tensor SwigluBackward(const Tensor& gate_up, const Tensor& row_scale,
+                                const Tensor& d_output, bool recompute);
+
+  // Row i is the sum of the rows that index[i] names, one or several. -1 names none.
+  virtual Tensor GatherRows(const Tensor& source, const Tensor& index);
+  // Adds each token's gradient to its row of `d_table`. `order` sorts the tokens by id.
+  virtual void EmbeddingBackward(const Tensor& d_output, const Tensor& ids, const Tensor& order,
+                                 int64_t skipped_id, const Tensor& d_table);
+
+  // Writes fp32 [rows, 3] `scores`: loss, entropy and whether the target is the argmax. With
+  // `weights` it overwrites the logits with the gradient of the weighted losses' sum, times the
+  // fp64 scalar `loss_scale`. A negative target counts for nothing.
+  virtual void CrossEntropy(const Tensor& logits, const Tensor& targets, const Tensor& weights,
+                            const Tensor& loss_scale, const Tensor& scores);
+
+  virtual Tensor Dropout(const Tensor& x, const Tensor& token_noise,
+                         const kernels::DropoutMask& mask);
+  virtual void FillRandom(const Tensor& out, const kernels::Distribution& distribution,
+                          int64_t first_index);
+
+  // Fills the fp32 `parts`, kSquareParts long, with numbers that add up to the sum of squares.
+  virtual void SumSquares(const Tensor& x, const Tensor& parts);
+  // `record` is a kernels::StepRecord as fp64 numbers.
+  virtual void DecideUpdate(const kernels::AdamWConfig& config, const Tensor& record);
+  virtual void AdamW(const kernels::AdamWConfig& config, const Tensor& record,
+                     const AdamWShard& shard);
+};
+
+}  // namespace ft::ops

@@ -1,0 +1,101 @@
+// Attention on plain ATen, in fp32. It takes a band of a row's queries at a time, so its memory
+// grows with the row's length and not with the square.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "worker/ops/ops.h"
+
+namespace ft::ops {
+namespace {
+
+constexpr int64_t kBandQueries = 128;
+
+// Some queries and the keys that any of them sees. Its matrices have the KV head first, and the
+// queries of all of that head's q heads as their rows.
+struct Band {
+  int64_t first_key;
+  int64_t first_query;
+  int64_t end;
+  int64_t window;
+  int64_t kv_heads;
+
+  // [kv_heads, group, queries, head_dim], a view.
+  Tensor QueriesOf(const Tensor& x) const {
+    return x.slice(0, first_query, end).transpose(0, 1).unflatten(0, {kv_heads, -1});
+  }
+  // [kv_heads, keys, head_dim], a view.
+  Tensor KeysOf(const Tensor& x) const { return x.slice(0, first_key, end).transpose(0, 1); }
+
+  Tensor ReadQueries(const Tensor& x) const { return QueriesOf(x).to(at::kFloat).flatten(1, 2); }
+  Tensor ReadKeys(const Tensor& x) const { return KeysOf(x).to(at::kFloat); }
+  void WriteQueries(const Tensor& x, const Tensor& value) const {
+    QueriesOf(x).copy_(value.unflatten(1, {-1, end - first_query}));
+  }
+
+  Tensor Probabilities(const Tensor& q, const Tensor& k, double scale) const {
+    const int64_t diagonal = first_query - first_key;
+    const Tensor seen =
+        at::ones({end - first_query, end - first_key}, q.options().dtype(at::kBool));
+    seen.tril_(diagonal);
+    if (window > 0) seen.triu_(diagonal - window + 1);
+    const Tensor scores = q.bmm(k.transpose(1, 2)).mul_(scale);
+    scores.unflatten(1, {-1, end - first_query}).masked_fill_(seen.logical_not_(), -INFINITY);
+    return scores.softmax(-1);
+  }
+};
+
+std::vector<Band> Bands(const Qkv& in, const RowBounds& rows, int64_t window) {
+  std::vector<Band> bands;
+  for (size_t row = 0; row + 1 < rows.on_host.size(); ++row) {
+    const int64_t begin = rows.on_host[row];
+    const int64_t end = rows.on_host[row + 1];
+    for (int64_t query = begin; query < end; query += kBandQueries) {
+      bands.push_back({.first_key = window > 0 ? std::max(begin, query - window + 1) : begin,
+                       .first_query = query,
+                       .end = std::min(end, query + kBandQueries),
+                       .window = window,
+                       .kv_heads = in.k.size(1)});
+    }
+  }
+  return bands;
+}
+
+}  // namespace
+
+Attended Ops::Attention(const Qkv& in, const RowBounds& rows, int64_t window) {
+  const double scale = 1 / std::sqrt(in.q.size(2));
+  const Tensor output = at::empty(in.q.sizes(), in.q.options());
+  for (const Band& band : Bands(in, rows, window)) {
+    const Tensor probs = band.Probabilities(band.ReadQueries(in.q), band.ReadKeys(in.k), scale);
+    band.WriteQueries(output, probs.bmm(band.ReadKeys(in.v)));
+  }
+  return {.output = output};
+}
+
+Qkv Ops::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
+                           const Attended& /*attended*/, const Tensor& d_output) {
+  const double scale = 1 / std::sqrt(in.q.size(2));
+  const Tensor dq = at::empty(in.q.sizes(), in.q.options());
+  const Tensor dk = at::zeros(in.k.sizes(), in.k.options().dtype(at::kFloat));
+  const Tensor dv = at::zeros(in.v.sizes(), dk.options());
+  for (const Band& band : Bands(in, rows, window)) {
+    const Tensor q = band.ReadQueries(in.q);
+    const Tensor k = band.ReadKeys(in.k);
+    const Tensor d = band.ReadQueries(d_output);
+    const Tensor probs = band.Probabilities(q, k, scale);
+    const Tensor d_scores = d.bmm(band.ReadKeys(in.v).transpose(1, 2)).mul_(probs);
+    d_scores.addcmul_(probs, d_scores.sum(-1, /*keepdim=*/true), -1).mul_(scale);
+    band.WriteQueries(dq, d_scores.bmm(k));
+    band.KeysOf(dk).add_(d_scores.transpose(1, 2).bmm(q));
+    band.KeysOf(dv).add_(probs.transpose(1, 2).bmm(d));
+  }
+  return {dq, dk.to(in.k.scalar_type()), dv.to(in.v.scalar_type())};
+}
+
+}  // namespace ft::ops
