@@ -1,0 +1,74 @@
+#include "worker/model/attention.h"
+
+#include "worker/model/linear.h"
+
+namespace ft::model {
+namespace {
+
+ops::RopeInputs RopeOf(const Pass& pass, const UnitView& unit, const BlockLayout& block,
+                       const Tensor& qkv) {
+  return {.qkv = qkv,
+          .kv_heads = pass.layout.config.kv_heads,
+          .positions = pass.batch.positions,
+          .table = pass.rope_table,
+          .q_norm = unit.Weight(block.q_norm),
+          .k_norm = unit.Weight(block.k_norm),
+          .epsilon = pass.layout.config.norm_epsilon};
+}
+
+ops::Qkv HeadsOf(const hub::ModelConfig& config, const SavedAttention& saved) {
+  return {saved.qk.narrow(1, 0, config.heads), saved.qk.narrow(1, config.heads, config.kv_heads),
+          saved.qkv.narrow(1, config.heads + config.kv_heads, config.kv_heads)};
+}
+
+}  // namespace
+
+Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
+                          const Residual& input, Keep keep, SavedAttention& saved) {
+  const hub::ModelConfig& config = pass.layout.config;
+  saved.normed = pass.ops.AddRmsNorm(input.sum, input.delta, unit.Weight(block.attention_norm),
+                                     config.norm_epsilon);
+  const Linear qkv(pass, unit, block.qkv);
+  saved.qkv_low = qkv.Lower(saved.normed.output);
+  saved.qkv = qkv.Forward(saved.normed.output, saved.qkv_low).unflatten(1, {-1, config.head_dim});
+  if (keep != Keep::kEverything || !qkv.NeedsInput()) saved.normed.output.reset();
+
+  saved.qk = pass.ops.Rope(RopeOf(pass, unit, block, saved.qkv));
+  saved.attended = pass.ops.Attention(HeadsOf(config, saved), pass.batch.rows, block.window);
+  if (keep != Keep::kEverything && config.qk_norm) saved.qk.reset();
+
+  const Linear output(pass, unit, block.output);
+  const Tensor mixed = saved.attended.output.flatten(1);
+  saved.output_low = output.Lower(mixed);
+  Residual result = {saved.normed.input, output.Forward(mixed, saved.output_low)};
+  if (keep == Keep::kInput) saved = {.normed = {.input = result.sum}};
+  return result;
+}
+
+Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
+                         SavedAttention saved, const Tensor& d_residual) {
+  Linear output(pass, unit, block.output);
+  Tensor d_mixed = output.BackwardInput(d_residual).view_as(saved.attended.output);
+  output.BackwardWeights(d_residual, saved.attended.output.flatten(1), saved.output_low);
+
+  ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
+  if (!saved.qk.defined()) saved.qk = pass.ops.Rope(rope);
+  ops::Qkv d_heads = pass.ops.AttentionBackward(HeadsOf(pass.layout.config, saved), pass.batch.rows,
+                                                block.window, saved.attended, d_mixed);
+  d_mixed.reset();
+  const Tensor d_qkv =
+      pass.ops.RopeBackward(rope, d_heads, unit.Gradient(block.q_norm), unit.Gradient(block.k_norm))
+          .flatten(1);
+  d_heads = {};
+
+  Linear qkv(pass, unit, block.qkv);
+  const Tensor norm = unit.Weight(block.attention_norm);
+  const Tensor d_normed = qkv.BackwardInput(d_qkv);
+  if (qkv.NeedsInput()) {
+    qkv.BackwardWeights(d_qkv, NormedOutput(pass, saved.normed, norm), saved.qkv_low);
+  }
+  return pass.ops.RmsNormBackward(saved.normed, norm, d_normed, d_residual,
+                                  unit.Gradient(block.attention_norm));
+}
+
+}  // namespace ft::model

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <c10/util/strides.h>
+
+#include "worker/model/batch.h"
+#include "worker/model/layout.h"
+#include "worker/ops/ops.h"
+
+namespace ft::model {
+
+// What a mixture of experts counts, and is told, about its routing.
+struct RoutingTally {
+  // fp32 [blocks, experts]: the tokens sent to each expert. Undefined if they are not counted.
+  Tensor counts;
+  // fp32 [experts]: the router's probabilities, summed over tokens and blocks. May be undefined.
+  Tensor probability_sums;
+  // fp32 [experts]: the balance loss's gradient for each of those probabilities. May be undefined.
+  Tensor d_probabilities;
+};
+
+// What every layer of a pass shares.
+struct Pass {
+  ops::Ops& ops;
+  const ModelLayout& layout;
+  const Batch& batch;
+  const Tensor& rope_table;
+  const RoutingTally& routing;
+  // Whether dropout applies.
+  bool training = false;
+};
+
+// An acquired unit: its buffers, and where its gradient goes.
+struct UnitView {
+  weights::PerKind<Tensor> buffers;
+  ops::Sink gradient;
+
+  // Undefined for a slot that does not exist.
+  Tensor Weight(const Slot& slot) const { return View(buffers[slot.kind], slot); }
+
+  // Unwanted for a slot that does not train.
+  ops::Sink Gradient(const Slot& slot) const {
+    if (slot.kind != weights::kTrained || !gradient.wanted()) return {};
+    return {View(gradient.tensor, slot), gradient.accumulate};
+  }
+
+  static Tensor View(const Tensor& buffer, const Slot& slot) {
+    if (!slot.exists()) return {};
+    return buffer.as_strided(slot.shape, c10::contiguous_strides(slot.shape), slot.offset);
+  }
+};
+
+// The residual stream is `sum + delta`. The next norm does the addition on its way.
+struct Residual {
+  Tensor sum;
+  Tensor delta;
+};
+
+// Normalises again if the output was not kept.
+inline const Tensor& NormedOutput(const Pass& pass, ops::Normed& normed, const Tensor& weight) {
+  if (!normed.output.defined()) {
+    normed = pass.ops.AddRmsNorm(normed.input, {}, weight, pass.layout.config.norm_epsilon);
+  }
+  return normed.output;
+}
+
+}  // namespace ft::model

@@ -1,0 +1,169 @@
+#include "worker/model/decoder.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
+
+#include "worker/observe/span.h"
+
+namespace ft::model {
+namespace {
+
+using weights::NextUse;
+
+Tensor TokensOf(const TableLayout& table, at::Device device) {
+  if (table.tokens.empty()) return {};
+  return at::tensor(at::ArrayRef(table.tokens), at::kLong).to(device);
+}
+
+}  // namespace
+
+// On the host, so that every device gets the same table. Angles are fp32, as in transformers.
+Tensor RopeTable(const hub::ModelConfig& config, int64_t positions, at::Device device) {
+  const Tensor frequencies = at::tensor(at::ArrayRef(config.rope_frequencies), at::kFloat);
+  const Tensor angles = at::arange(positions, at::kFloat).unsqueeze(1) * frequencies;
+  return at::cat({angles.cos(), angles.sin()}, 1).mul_(config.rope_amplitude).to(device);
+}
+
+Decoder::Decoder(const ModelLayout& layout, std::vector<Keep> keep, int64_t longest_row,
+                 ops::Device& device, weights::WeightStore& store,
+                 weights::GradientStore& gradients)
+    : layout_(layout),
+      keep_(std::move(keep)),
+      ops_(device.ops()),
+      store_(store),
+      gradients_(gradients),
+      rope_table_(RopeTable(layout.config, longest_row, device.place())),
+      embedding_tokens_(TokensOf(layout.embedding, device.place())),
+      head_tokens_(TokensOf(layout.head, device.place())) {}
+
+Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool training) const {
+  return {ops_, layout_, batch, rope_table_, routing, training};
+}
+
+UnitView Decoder::Acquire(UnitId unit, int direction, const ops::Sink& gradient) {
+  UnitView view = {store_.Acquire(unit), gradient};
+  store_.PrefetchAfter(unit, direction);
+  return view;
+}
+
+Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
+  Activations activations;
+  Residual& stream = activations.output;
+  {
+    const observe::Span span("forward", 0);
+    const UnitView unit = {store_.Acquire(0, /*looks_up=*/true)};
+    store_.PrefetchAfter(0, 1);
+    stream.sum = Table(pass, unit, layout_.embedding, embedding_tokens_).LookUp();
+    store_.Release(0, layout_.config.tied_embeddings ? NextUse::kBackward : NextUse::kMicroBatch);
+  }
+  for (int64_t index = 0; index < std::ssize(layout_.blocks); ++index) {
+    const UnitId id = ModelLayout::UnitOfBlock(index);
+    const observe::Span span("forward", id);
+    const BlockLayout& block = layout_.blocks[index];
+    const Keep keep = saves ? keep_[index] : Keep::kInput;
+    const UnitView unit = Acquire(id, 1);
+    Activations::Block saved;
+    stream = AttentionForward(pass, unit, block, stream, keep, saved.attention);
+    saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}));
+    if (block.router.exists()) Tally(pass, index, saved.mlp.routing);
+    stream = MlpProject(pass, unit, block, keep, saved.mlp);
+    if (saves) activations.blocks.push_back(std::move(saved));
+    // The backward pass starts with the last block.
+    if (saves && id + 1 == layout_.last_unit()) continue;
+    store_.Release(id, saves ? NextUse::kBackward : NextUse::kMicroBatch);
+  }
+  return activations;
+}
+
+Activations Decoder::Forward(const Batch& batch, const RoutingTally& routing) {
+  return RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/true);
+}
+
+void Decoder::Route(const Batch& batch, const RoutingTally& routing) {
+  RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/false);
+  store_.Release(layout_.last_unit(), NextUse::kMicroBatch);
+}
+
+Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
+  const RoutingTally uncounted;
+  const Pass pass = PassOf(batch, uncounted, /*training=*/false);
+  const Residual output = RunBlocks(pass, /*saves=*/false).output;
+  const UnitView last = {store_.Acquire(layout_.last_unit())};
+  const ops::Normed normed = ops_.AddRmsNorm(
+      output.sum, output.delta, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
+  const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
+  Tensor scores = head.Score(ops_.GatherRows(normed.output, batch.predictors), options);
+  store_.Release(layout_.last_unit(), NextUse::kMicroBatch);
+  store_.Release(layout_.head.unit, NextUse::kMicroBatch);
+  return scores;
+}
+
+NextUse Decoder::AfterBackward() const {
+  return gradients_.last_micro_batch() ? NextUse::kStep : NextUse::kMicroBatch;
+}
+
+Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOptions& options,
+                             Tensor& scores) {
+  const UnitId id = layout_.last_unit();
+  const observe::Span span("head");
+  const UnitView last = {store_.Acquire(id), gradients_.Open(id)};
+  const Tensor norm = last.Weight(layout_.final_norm);
+  ops::Normed normed = ops_.AddRmsNorm(output.sum, output.delta, norm, layout_.config.norm_epsilon);
+  output = {};
+  const Tensor hidden = ops_.GatherRows(std::exchange(normed.output, {}), pass.batch.predictors);
+
+  // A tied head's gradient stays open until the embedding has added its own.
+  const UnitId table = layout_.head.unit;
+  const Table head(pass,
+                   table == id ? last : UnitView{store_.Acquire(table), gradients_.Open(table)},
+                   layout_.head, head_tokens_);
+  const HeadResult result = head.ScoreAndBackward(hidden, options);
+  scores = result.scores;
+  Tensor d_residual = ops_.RmsNormBackward(
+      normed, norm, ops_.GatherRows(result.d_hidden, pass.batch.prediction_of_token), {},
+      last.Gradient(layout_.final_norm));
+  gradients_.Close(id);
+  store_.Release(id, AfterBackward());
+  store_.Release(table, AfterBackward());
+  return d_residual;
+}
+
+Tensor Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block saved,
+                              Tensor d_residual) {
+  const UnitId id = ModelLayout::UnitOfBlock(index);
+  const observe::Span span("backward", id);
+  const BlockLayout& block = layout_.blocks[index];
+  const UnitView unit = Acquire(id, -1, gradients_.Open(id));
+  if (keep_[index] == Keep::kInput) {
+    const Residual input = {saved.attention.normed.input};
+    saved.mlp =
+        MlpActivate(pass, unit, block,
+                    AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention));
+  }
+  d_residual = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
+  d_residual = AttentionBackward(pass, unit, block, std::move(saved.attention), d_residual);
+  gradients_.Close(id);
+  store_.Release(id, AfterBackward());
+  return d_residual;
+}
+
+Tensor Decoder::Backward(const Batch& batch, Activations activations, const RoutingTally& routing,
+                         const HeadOptions& options) {
+  const Pass pass = PassOf(batch, routing, /*training=*/true);
+  Tensor scores;
+  Tensor d_residual = HeadBackward(pass, std::move(activations.output), options, scores);
+  for (int64_t index = std::ssize(layout_.blocks) - 1; index >= 0; --index) {
+    d_residual =
+        BlockBackward(pass, index, std::move(activations.blocks[index]), std::move(d_residual));
+  }
+  const observe::Span span("backward", 0);
+  Table(pass, {.gradient = gradients_.Open(0)}, layout_.embedding, embedding_tokens_)
+      .LookUpBackward(d_residual);
+  gradients_.Close(0);
+  gradients_.EndMicroBatch();
+  return scores;
+}
+
+}  // namespace ft::model

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/model/attention.h"
+#include "worker/model/mlp.h"
+#include "worker/model/table.h"
+#include "worker/weights/gradient_store.h"
+#include "worker/weights/weight_store.h"
+
+namespace ft::model {
+
+// fp32 [positions, head_dim]: each position's cosines, then its sines.
+Tensor RopeTable(const hub::ModelConfig& config, int64_t positions, at::Device device);
+
+// Everything that a forward pass leaves for its backward pass.
+struct Activations {
+  struct Block {
+    SavedAttention attention;
+    SavedMlp mlp;
+  };
+  std::vector<Block> blocks;
+  Residual output;
+};
+
+// Every family of model, as a loop over its units with the backward pass written out.
+class Decoder {
+ public:
+  // `keep` has an entry for each block. Rows are at most `longest_row` tokens.
+  Decoder(const ModelLayout& layout, std::vector<Keep> keep, int64_t longest_row,
+          ops::Device& device, weights::WeightStore& store, weights::GradientStore& gradients);
+
+  Activations Forward(const Batch& batch, const RoutingTally& routing);
+  // Hands every unit's gradient to the store, and returns the predictions' scores.
+  Tensor Backward(const Batch& batch, Activations activations, const RoutingTally& routing,
+                  const HeadOptions& options);
+
+  // Runs the blocks as Forward would, only to tally their routing.
+  void Route(const Batch& batch, const RoutingTally& routing);
+  // The predictions' scores, without dropout.
+  Tensor Score(const Batch& batch, const HeadOptions& options);
+
+ private:
+  Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training) const;
+  Activations RunBlocks(const Pass& pass, bool saves);
+  UnitView Acquire(UnitId unit, int direction, const ops::Sink& gradient = {});
+  Tensor HeadBackward(const Pass& pass, Residual output, const HeadOptions& options,
+                      Tensor& scores);
+  Tensor BlockBackward(const Pass& pass, int64_t block, Activations::Block saved,
+                       Tensor d_residual);
+  weights::NextUse AfterBackward() const;
+
+  const ModelLayout& layout_;
+  std::vector<Keep> keep_;
+  ops::Ops& ops_;
+  weights::WeightStore& store_;
+  weights::GradientStore& gradients_;
+  Tensor rope_table_;
+  Tensor embedding_tokens_;
+  Tensor head_tokens_;
+};
+
+}  // namespace ft::model

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/hub/model_config.h"
+#include "worker/hub/result_folder.h"
+#include "worker/weights/units.h"
+
+// Where each parameter lies in its unit's buffers, and what checkpoints call it.
+namespace ft::model {
+
+using weights::UnitId;
+
+struct Slot {
+  weights::Kind kind = weights::kFrozen;
+  int64_t offset = 0;
+  // Empty for a parameter that the model does not have.
+  std::vector<int64_t> shape;
+
+  bool exists() const { return !shape.empty(); }
+  int64_t size() const;
+};
+
+// LoRA's B for some of a fused layer's outputs.
+struct AdapterSlot {
+  int64_t first_output = 0;
+  Slot up;
+};
+
+// One or more of a checkpoint's linear layers that share their input. For experts, each slot has
+// the expert as its first dimension.
+struct LinearLayout {
+  Slot weight;
+  // Of a weight that is stored in FP8, one for each output.
+  Slot scales;
+  Slot bias;
+  // LoRA's A of each adapter, one above the other.
+  Slot down;
+  std::vector<AdapterSlot> adapters;
+  // Unique in the model.
+  uint32_t id = 0;
+};
+
+struct BlockLayout {
+  int64_t window = 0;
+  Slot attention_norm;
+  LinearLayout qkv;
+  Slot q_norm;
+  Slot k_norm;
+  LinearLayout output;
+  Slot mlp_norm;
+  Slot router;
+  LinearLayout gate_up;
+  LinearLayout down;
+};
+
+// How much of a block's forward pass is kept for its backward pass.
+enum class Keep : uint8_t {
+  kEverything,
+  // The outputs of matmuls and attention, and the routing. Norms and SwiGLU run again.
+  kCostly,
+  // The block's input. The whole block runs again.
+  kInput,
+};
+
+// The embedding or the head: a row for each token.
+struct TableLayout {
+  UnitId unit = 0;
+  Slot weight;
+  // Rows that train although the table is frozen, and their tokens.
+  Slot trained_rows;
+  std::vector<int32_t> tokens;
+};
+
+// How a tensor starts when no file holds it.
+enum class Start : uint8_t { kNormal, kOnes, kZeros, kLoraDown, kTableRows };
+
+// A tensor of a checkpoint or an adapter. It is one unbroken range of a buffer.
+struct NamedTensor {
+  std::string name;
+  UnitId unit = 0;
+  Slot slot;
+  // If it is stored in FP8: where its scales start.
+  int64_t scales_offset = 0;
+  Start start = Start::kNormal;
+};
+
+struct ModelLayout {
+  hub::ModelConfig config;
+  // Without it every weight trains.
+  std::optional<hub::AdapterConfig> adapter;
+  // Whether the blocks' matmuls are in FP8.
+  bool float8 = false;
+
+  // The embedding, each block, and the final norm with the head.
+  std::vector<weights::UnitShape> units;
+  TableLayout embedding;
+  std::vector<BlockLayout> blocks;
+  Slot final_norm;
+  // The embedding again, if they are tied.
+  TableLayout head;
+  std::vector<NamedTensor> tensors;
+
+  static UnitId UnitOfBlock(int64_t block) { return static_cast<UnitId>(block) + 1; }
+  UnitId last_unit() const { return UnitOfBlock(std::ssize(blocks)); }
+  double lora_scale() const;
+  int64_t CountParameters(bool trained_only) const;
+};
+
+// An adapter with no targets gets every linear layer of the blocks but the router. Throws
+// InputError for a target that cannot be adapted, or a model that FP8 cannot serve.
+ModelLayout LayOutModel(const hub::ModelConfig& config, std::optional<hub::AdapterConfig> adapter,
+                        bool float8);
+
+}  // namespace ft::model

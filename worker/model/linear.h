@@ -1,0 +1,47 @@
+#pragma once
+
+#include "worker/model/context.h"
+
+namespace ft::model {
+
+// The rows that a linear layer works on, where they are not simply the batch's tokens.
+struct ExpertRows {
+  // The end of each expert's rows.
+  Tensor ends;
+  // Each row's token's dropout noise.
+  Tensor noise;
+};
+
+// One use of a linear layer, dense or by expert, with its LoRA adapters and FP8 where it has them.
+class Linear {
+ public:
+  Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, ExpertRows rows = {});
+
+  // x times the adapters' A, which both passes need. Undefined without adapters.
+  Tensor Lower(const Tensor& x) const;
+  Tensor Forward(const Tensor& x, const Tensor& low) const;
+
+  // The backward pass comes in two calls, in this order, so that x can be recomputed between them.
+  Tensor BackwardInput(const Tensor& dy);
+  bool NeedsInput() const {
+    return layout_.down.exists() || layout_.weight.kind == weights::kTrained;
+  }
+  void BackwardWeights(const Tensor& dy, const Tensor& x, const Tensor& low) const;
+
+ private:
+  Tensor Multiply(const Tensor& a, const Tensor& b, const ops::Sink& into = {},
+                  double scale = 1) const;
+  Tensor Dropped(const Tensor& x) const;
+  ops::Quantized QuantizedWeight() const;
+  Tensor Outputs(const Tensor& y, size_t adapter) const;
+  Tensor Ranks(const Tensor& low, size_t adapter) const;
+  void Raise(const Tensor& low, const ops::Sink& y) const;
+
+  const Pass& pass_;
+  const UnitView& unit_;
+  const LinearLayout& layout_;
+  ExpertRows rows_;
+  Tensor d_low_;
+};
+
+}  // namespace ft::model

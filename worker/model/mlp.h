@@ -1,0 +1,30 @@
+#pragma once
+
+#include "worker/model/context.h"
+#include "worker/model/router.h"
+
+// The second half of a block: one SwiGLU MLP, or a mixture of them. Experts scale their activations
+// by the routing weights before the down projection, so its output need not be kept.
+namespace ft::model {
+
+struct SavedMlp {
+  ops::Normed normed;
+  Routing routing;
+  Tensor gate_up_low;
+  Tensor gate_up;
+  Tensor activation;
+  Tensor down_low;
+};
+
+// Everything up to the down projection, which is all that recomputation needs.
+SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
+                     const Residual& input);
+
+Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& block, Keep keep,
+                    SavedMlp& saved);
+
+// From the gradient of the residual stream after this half to its gradient before.
+Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block, SavedMlp saved,
+                   const Tensor& d_residual);
+
+}  // namespace ft::model

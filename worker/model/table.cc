@@ -1,0 +1,87 @@
+#include "worker/model/table.h"
+
+namespace ft::model {
+
+Table::Table(const Pass& pass, UnitView unit, const TableLayout& layout, Tensor tokens)
+    : pass_(pass), unit_(std::move(unit)), layout_(layout), tokens_(std::move(tokens)) {}
+
+// Rows that train are written over their frozen selves, so nothing else need know of them.
+Tensor Table::Weight() const {
+  Tensor weight = unit_.Weight(layout_.weight);
+  if (layout_.trained_rows.exists())
+    weight.index_copy_(0, tokens_, unit_.Weight(layout_.trained_rows));
+  return weight;
+}
+
+Tensor Table::LookUp() const { return pass_.ops.GatherRows(Weight(), pass_.batch.ids); }
+
+void Table::LookUpBackward(const Tensor& d_embedded) const {
+  const Batch& batch = pass_.batch;
+  if (const ops::Sink d_table = unit_.Gradient(layout_.weight); d_table.wanted()) {
+    if (!d_table.accumulate) d_table.tensor.zero_();
+    pass_.ops.EmbeddingBackward(d_embedded, batch.ids, batch.order,
+                                pass_.layout.config.padding_token, d_table.tensor);
+  }
+  if (const ops::Sink d_rows = unit_.Gradient(layout_.trained_rows); d_rows.wanted()) {
+    const Tensor uses = batch.ids.unsqueeze(1).eq(tokens_).to(d_embedded.scalar_type());
+    pass_.ops.Matmul(uses.t(), d_embedded, {.into = d_rows});
+  }
+}
+
+// Rows start on whole vectors, whatever the vocabulary's size.
+Tensor Table::EmptyLogits(const Tensor& hidden, int64_t chunk) const {
+  const int64_t vocab = pass_.layout.config.vocab_size;
+  return hidden.new_empty({std::min(chunk, hidden.size(0)), RoundUp(vocab, 64)})
+      .narrow(1, 0, vocab);
+}
+
+Tensor Table::Score(const Tensor& hidden, const HeadOptions& options) const {
+  const Tensor weight = Weight();
+  const Tensor room = EmptyLogits(hidden, options.chunk);
+  Tensor scores = hidden.new_empty({hidden.size(0), 3}, at::kFloat);
+  for (int64_t first = 0; first < hidden.size(0); first += options.chunk) {
+    const auto part = [&](const Tensor& x) { return x.slice(0, first, first + options.chunk); };
+    const Tensor logits = room.slice(0, 0, part(hidden).size(0));
+    pass_.ops.Matmul(part(hidden), weight.t(), {.into = {logits}});
+    pass_.ops.CrossEntropy(logits, part(pass_.batch.targets), {}, {}, part(scores));
+  }
+  return scores;
+}
+
+HeadResult Table::ScoreAndBackward(const Tensor& hidden, const HeadOptions& options) const {
+  const Tensor weight = Weight();
+  // A weigher needs every score first. If the logits fit at once, they are not made twice for it.
+  const bool chunked = hidden.size(0) > options.chunk;
+  Tensor weights = pass_.batch.weights;
+  if (options.weigher && chunked) weights = options.weigher(Score(hidden, options));
+
+  const Tensor room = EmptyLogits(hidden, options.chunk);
+  HeadResult result = {hidden.new_empty({hidden.size(0), 3}, at::kFloat),
+                       hidden.new_empty(hidden.sizes())};
+  ops::Sink d_weight = unit_.Gradient(layout_.weight);
+  ops::Sink d_rows = unit_.Gradient(layout_.trained_rows);
+  TORCH_CHECK(!chunked || !d_weight.wanted() || d_weight.tensor.scalar_type() == at::kFloat,
+              "a sum over chunks must be in fp32");
+  for (int64_t first = 0; first < hidden.size(0); first += options.chunk) {
+    const auto part = [&](const Tensor& x) { return x.slice(0, first, first + options.chunk); };
+    const Tensor logits = room.slice(0, 0, part(hidden).size(0));
+    const Tensor targets = part(pass_.batch.targets);
+    pass_.ops.Matmul(part(hidden), weight.t(), {.into = {logits}});
+    if (options.weigher && !chunked) {
+      pass_.ops.CrossEntropy(logits, targets, {}, {}, result.scores);
+      weights = options.weigher(result.scores);
+    }
+    pass_.ops.CrossEntropy(logits, targets, part(weights), options.loss_scale, part(result.scores));
+
+    const Tensor& d_logits = logits;
+    pass_.ops.Matmul(d_logits, weight, {.into = {part(result.d_hidden)}});
+    if (d_weight.wanted()) pass_.ops.Matmul(d_logits.t(), part(hidden), {.into = d_weight});
+    if (d_rows.wanted()) {
+      pass_.ops.Matmul(d_logits.index_select(1, tokens_).t(), part(hidden), {.into = d_rows});
+    }
+    d_weight.accumulate = d_rows.accumulate = true;
+  }
+  return result;
+}
+
+}  // namespace ft::model

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+
+#include "worker/model/context.h"
+
+namespace ft::model {
+
+// Turns a batch's scores into the gradient of each prediction's loss.
+using Weigher = std::function<Tensor(const Tensor& scores)>;
+
+struct HeadOptions {
+  // Logits exist for this many predictions at a time.
+  int64_t chunk = 0;
+  // An fp64 scalar that multiplies every gradient.
+  Tensor loss_scale;
+  // If empty, the batch's own weights.
+  Weigher weigher;
+};
+
+struct HeadResult {
+  // fp32 [predictions, 3]: loss, entropy and whether the top token is right.
+  Tensor scores;
+  Tensor d_hidden;
+};
+
+// One use of the embedding or the head.
+class Table {
+ public:
+  // `tokens` is the layout's, on the device, as int64.
+  Table(const Pass& pass, UnitView unit, const TableLayout& layout, Tensor tokens);
+
+  Tensor LookUp() const;
+  // Adds to the gradient, after clearing it if nothing has written it yet.
+  void LookUpBackward(const Tensor& d_embedded) const;
+
+  // `hidden` has a row for each prediction. The logits never exist whole.
+  Tensor Score(const Tensor& hidden, const HeadOptions& options) const;
+  HeadResult ScoreAndBackward(const Tensor& hidden, const HeadOptions& options) const;
+
+ private:
+  Tensor Weight() const;
+  Tensor EmptyLogits(const Tensor& hidden, int64_t chunk) const;
+
+  const Pass& pass_;
+  UnitView unit_;
+  const TableLayout& layout_;
+  Tensor tokens_;
+};
+
+}  // namespace ft::model

@@ -1,0 +1,3 @@
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+ft_library(ft_persist SOURCES load.cc pieces.cc save.cc DEPS ft_model PkgConfig::xxhash)

@@ -1,0 +1,192 @@
+#include "worker/persist/load.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+#include <xxhash.h>
+
+#include <atomic>
+#include <cmath>
+#include <cstring>
+
+#include "common/errors.h"
+#include "common/parallel.h"
+#include "common/random.h"
+
+namespace ft::persist {
+namespace {
+
+using model::NamedTensor;
+using model::Start;
+
+uint64_t HashText(std::string_view text, uint64_t seed = 0) {
+  return XXH3_64bits_withSeed(text.data(), text.size(), seed);
+}
+
+std::string_view BytesOf(const hub::StoredTensor& stored, int64_t first, int64_t size) {
+  const size_t element = at::elementSize(TorchType(stored.info.type));
+  return stored.bytes.substr(first * element, size * element);
+}
+
+bool InAdapter(const model::ModelLayout& layout, const NamedTensor& tensor) {
+  return layout.adapter && tensor.slot.kind == weights::kTrained;
+}
+
+}  // namespace
+
+const hub::StoredTensor& FindTensor(const hub::TensorFiles& files, const fs::path& folder,
+                                    const NamedTensor& tensor, const std::string& prefix) {
+  const hub::StoredTensor* stored = files.Find(prefix + tensor.name);
+  if (stored == nullptr) {
+    throw InputError("{}: the weights lack {}{}, which the config calls for", folder.string(),
+                     prefix, tensor.name);
+  }
+  if (stored->info.shape != tensor.slot.shape) {
+    throw InputError("{}: {} has the shape [{}], where the config calls for [{}]", stored->file,
+                     stored->info.name, fmt::join(stored->info.shape, ", "),
+                     fmt::join(tensor.slot.shape, ", "));
+  }
+  if (stored->info.type == hub::DataType::kOther) {
+    throw InputError(
+        "{}: {} is not float32, bfloat16 or float16; quantised weights are not supported",
+        stored->file, stored->info.name);
+  }
+  return *stored;
+}
+
+Tensor ReadElements(const hub::StoredTensor& stored, int64_t first, int64_t size) {
+  Tensor values = at::empty({size}, TorchType(stored.info.type));
+  std::memcpy(values.data_ptr(), BytesOf(stored, first, size).data(), values.nbytes());
+  return values;
+}
+
+Loader::Loader(const model::ModelLayout& layout, ops::Device& device, int threads,
+               ProgressReporter progress)
+    : layout_(layout), device_(device), threads_(threads), progress_(std::move(progress)) {}
+
+// The threads do not share the compute stream, so the device is idle before and after.
+void Loader::ForEachPiece(const std::function<bool(const NamedTensor&)>& wanted,
+                          const std::function<void(const Piece&)>& load) const {
+  std::vector<Piece> pieces;
+  int64_t total = 0;
+  for (const NamedTensor& tensor : layout_.tensors) {
+    if (!wanted(tensor)) continue;
+    std::ranges::copy(CutIntoPieces(tensor), std::back_inserter(pieces));
+    total += tensor.slot.size();
+  }
+  std::atomic<int64_t> done = 0;
+  device_.Synchronize();
+  ParallelFor(std::ssize(pieces), threads_, [&](int64_t index) {
+    device_.Adopt();
+    load(pieces[index]);
+    // Checkpoints are nearly all 16-bit.
+    progress_("loading weights", 2 * (done += pieces[index].size), 2 * total);
+  });
+  device_.Synchronize();
+}
+
+void Loader::Copy(const hub::StoredTensor& stored, int64_t first, const Tensor& out) const {
+  const Tensor staged = device_.Staging(out.numel(), TorchType(stored.info.type));
+  std::memcpy(staged.data_ptr(), BytesOf(stored, first, out.numel()).data(), staged.nbytes());
+  // A change of type is left to the device.
+  out.copy_(staged.scalar_type() == out.scalar_type() ? staged : staged.to(out.device()));
+}
+
+void Loader::Produce(const Origin& origin, const NamedTensor& tensor, int64_t first,
+                     const Tensor& out) const {
+  const hub::TensorFiles* files = InAdapter(layout_, tensor) ? origin.adapter : origin.base;
+  if (const hub::StoredTensor* stored = files != nullptr ? files->Find(tensor.name) : nullptr) {
+    Copy(*stored, first, out);
+  } else if (tensor.start == Start::kOnes || tensor.start == Start::kZeros) {
+    out.fill_(tensor.start == Start::kOnes ? 1 : 0);
+  } else if (tensor.start == Start::kTableRows) {
+    const model::TableLayout& table = tensor.unit == 0 ? layout_.embedding : layout_.head;
+    // A table comes just before its trained rows.
+    const NamedTensor& whole = *(&tensor - 1);
+    const int64_t width = layout_.config.hidden_size;
+    for (int64_t row = 0; row < out.numel() / width; ++row) {
+      Produce(origin, whole, table.tokens[first / width + row] * width,
+              out.narrow(0, row * width, width));
+    }
+  } else {
+    // PEFT draws A from Kaiming's uniform distribution with a = sqrt(5).
+    const bool lora = tensor.start == Start::kLoraDown;
+    const double scale =
+        lora ? 1 / std::sqrt(tensor.slot.shape.back()) : layout_.config.initializer_range;
+    const uint64_t key = RandomKey(origin.seed, RandomUse::kInitialWeights);
+    device_.ops().FillRandom(
+        out,
+        {.normal = !lora, .scale = static_cast<float>(scale), .key = HashText(tensor.name, key)},
+        first);
+  }
+}
+
+void Loader::Quantize(const Origin& origin, const Piece& piece,
+                      const weights::WeightStore& store) const {
+  const NamedTensor& tensor = *piece.tensor;
+  const int64_t width = tensor.slot.shape.back();
+  const Overlap values = FindOverlap(store.shard(tensor.unit, weights::kFrozenFloat8),
+                                     tensor.slot.offset + piece.first, piece.size);
+  const Overlap scales =
+      FindOverlap(store.shard(tensor.unit, weights::kFloat8Scales),
+                  tensor.scales_offset + piece.first / width, piece.size / width);
+  if (!values.data.defined() && !scales.data.defined()) return;
+  const Tensor rows = device_.Empty({piece.size}, at::kBFloat16);
+  Produce(origin, tensor, piece.first, rows);
+  const ops::Quantized quantized = device_.ops().QuantizeRows(rows.view({-1, width}), {});
+  for (const auto& [overlap, whole] :
+       {std::pair(values, quantized.values), {scales, quantized.scales}}) {
+    if (!overlap.data.defined()) continue;
+    overlap.data.copy_(whole.view(-1).narrow(0, overlap.first, overlap.data.numel()));
+  }
+}
+
+void Loader::Initialize(const Origin& origin, const weights::WeightStore& store,
+                        const TrainedState* trained) const {
+  const auto wanted = [&](const NamedTensor& tensor) {
+    return trained != nullptr || tensor.slot.kind != weights::kTrained;
+  };
+  ForEachPiece(wanted, [&](const Piece& piece) {
+    const NamedTensor& tensor = *piece.tensor;
+    if (tensor.slot.kind == weights::kFrozenFloat8) return Quantize(origin, piece, store);
+    const weights::Shard shard = tensor.slot.kind == weights::kTrained
+                                     ? trained->shard(tensor.unit)
+                                     : store.shard(tensor.unit, tensor.slot.kind);
+    const Overlap overlap = FindOverlap(shard, tensor.slot.offset + piece.first, piece.size);
+    if (overlap.data.defined()) Produce(origin, tensor, piece.first + overlap.first, overlap.data);
+  });
+}
+
+void Loader::Restore(const hub::TensorFiles& files, const TrainedState& state) const {
+  const auto trained = [](const NamedTensor& tensor) {
+    return tensor.slot.kind == weights::kTrained;
+  };
+  ForEachPiece(trained, [&](const Piece& piece) {
+    const NamedTensor& tensor = *piece.tensor;
+    const Overlap overlap =
+        FindOverlap(state.shard(tensor.unit), tensor.slot.offset + piece.first, piece.size);
+    if (!overlap.data.defined()) return;
+    Copy(FindTensor(files, "the checkpoint", tensor, state.prefix), piece.first + overlap.first,
+         overlap.data);
+  });
+}
+
+uint64_t HashBase(const model::ModelLayout& layout, const hub::TensorFiles& files,
+                  weights::World& world, int threads) {
+  std::vector<Piece> pieces;
+  for (const NamedTensor& tensor : layout.tensors) {
+    if (!InAdapter(layout, tensor))
+      std::ranges::copy(CutIntoPieces(tensor), std::back_inserter(pieces));
+  }
+  // A sum does not depend on who hashes which piece.
+  std::atomic<uint64_t> sum = 0;
+  const int64_t share = CeilDiv(std::ssize(pieces), world.size());
+  const int64_t first = share * world.rank();
+  ParallelFor(std::min(share, std::ssize(pieces) - first), threads, [&](int64_t index) {
+    const Piece& piece = pieces[first + index];
+    sum += HashText(BytesOf(*files.Find(piece.tensor->name), piece.first, piece.size),
+                    HashText(piece.tensor->name, piece.first));
+  });
+  return world.Sum(static_cast<int64_t>(sum.load()));
+}
+
+}  // namespace ft::persist

@@ -1,0 +1,3 @@
+ft_library(ft_plan
+  SOURCES describe.cc memory_model.cc plan.cc time_model.cc
+  DEPS ft_model ft_proto)

@@ -1,0 +1,171 @@
+// Walks a step as the decoder does, adding up what is alive at each unit.
+
+#include <algorithm>
+
+#include "worker/plan/cost_model.h"
+
+namespace ft::plan {
+namespace {
+
+using model::Keep;
+using weights::UnitId;
+
+// cuBLAS's workspace, the RoPE table's start, the batch, and the allocator's rounding.
+constexpr int64_t kSmallThings = 48 << 20;
+
+int64_t Bytes(c10::ScalarType type) { return static_cast<int64_t>(c10::elementSize(type)); }
+
+// A block's activations, in bytes for each token.
+struct BlockBytes {
+  int64_t kept = 0;
+  // The most that its backward pass holds at once, what was kept included.
+  int64_t working = 0;
+};
+
+BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
+                        Keep keep, int64_t element) {
+  const hub::ModelConfig& config = layout.config;
+  const bool sparse = block.router.exists();
+  const int64_t copies = sparse ? config.experts.per_token : 1;
+  const int64_t hidden = config.hidden_size * element;
+  const int64_t q = config.heads * config.head_dim * element;
+  const int64_t kv = config.kv_heads * config.head_dim * element;
+  const int64_t width = block.down.weight.shape.back() * copies * element;
+  const int64_t rank = layout.adapter ? layout.adapter->rank * element : 0;
+  const int64_t routing = sparse ? 4 * config.experts.count + 24 * copies : 0;
+  const int64_t rotated = config.qk_norm ? q + kv : 0;
+
+  const int64_t attention = hidden + 2 * q + 2 * kv + 4 * config.heads + 4 * rank;
+  const int64_t mlp = hidden + 2 * width + routing + 3 * rank * copies;
+  const bool everything = keep == Keep::kEverything;
+  const int64_t attention_extra = everything ? hidden + rotated : 0;
+  const int64_t mlp_extra = keep == Keep::kCostly ? 0 : hidden + width;
+
+  // FP8 copies of a layer's input and of its output's gradient.
+  const int64_t quantized = layout.float8 ? width + hidden / 2 : 0;
+  const int64_t in_mlp = attention + attention_extra + mlp + mlp_extra + hidden + quantized +
+                         (sparse ? hidden * (copies + 2) + width : std::max(width, 2 * hidden));
+  // cuDNN sums dq, and each q head's dk and dv, in fp32.
+  const int64_t sums = (q == kv ? 1 : 3) * q / element * 4;
+  const int64_t in_attention = attention + (everything ? hidden : 0) + rotated + 2 * hidden +
+                               2 * q + 2 * kv + std::max(sums, q + 2 * kv + hidden);
+  return {.kept = keep == Keep::kInput ? hidden : attention + attention_extra + mlp + mlp_extra,
+          .working = std::max(in_mlp, in_attention)};
+}
+
+// A unit's weights and gradient, in bytes.
+struct UnitBytes {
+  int64_t resident = 0;
+  // What acquiring it brings, and what of that stays until the backward pass and after it.
+  int64_t fetched = 0;
+  int64_t after_forward = 0;
+  int64_t after_backward = 0;
+  int64_t optimizer = 0;
+  int64_t open_gradient = 0;
+  int64_t closed_gradient = 0;
+  int64_t on_host = 0;
+};
+
+UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePlan& storage,
+                      UnitId unit, bool accumulating) {
+  UnitBytes bytes;
+  for (const weights::Kind kind : weights::kKinds) {
+    const weights::Placement& place = storage.Of(unit, kind);
+    const int64_t shard = place.ShardSize(layout.units[unit].buffers[kind].size) *
+                          Bytes(weights::TypeOfKind(kind, storage.compute_type));
+    (place.on_host ? bytes.on_host : bytes.resident) += shard;
+    if (place.resident()) continue;
+    const int64_t whole = shard * place.shards;
+    const int ranks = storage.ranks_after_forward;
+    bytes.fetched += whole;
+    if (ranks > 1 || (ranks == 1 && !place.on_host)) bytes.after_forward += whole / ranks;
+    if (accumulating && !storage.reshard_after_backward && !place.on_host) {
+      bytes.after_backward += whole;
+    }
+  }
+  const weights::Placement& place = storage.trained;
+  const int64_t shard = place.ShardSize(layout.units[unit].buffers[weights::kTrained].size);
+  const int64_t state =
+      shard * Bytes(storage.state_type) * (storage.state_type == storage.compute_type ? 2 : 3);
+  const int64_t gradient =
+      shard * (accumulating || storage.wide_gradients[unit] ? 4 : Bytes(storage.compute_type));
+  bytes.open_gradient = gradient * place.shards;
+  if (place.on_host) {
+    bytes.on_host += state + gradient;
+  } else {
+    bytes.optimizer = state;
+    bytes.closed_gradient = gradient;
+  }
+  if (accumulating && !storage.reduce_each_micro_batch) bytes.closed_gradient = bytes.open_gradient;
+  return bytes;
+}
+
+// What a linear layer makes beside its output: a grouped matmul's result before it is put in the
+// gradient, or FP8 copies of its weight.
+int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout& block) {
+  const int64_t size = block.gate_up.weight.size();
+  if (layout.float8) return size * (layout.adapter ? 1 : 2);
+  return block.router.exists() && !layout.adapter ? 2 * size : 0;
+}
+
+}  // namespace
+
+MemoryEstimate CostModel::Memory(const Plan& plan) const {
+  const weights::StoragePlan& storage = plan.storage;
+  const int64_t tokens =
+      std::max(std::min(plan.micro_batch_tokens, rank_tokens_), workload_.longest_item);
+  const bool accumulating = rank_tokens_ > tokens;
+  const int64_t element = Bytes(storage.compute_type);
+  const UnitId last = layout_.last_unit();
+
+  MemoryEstimate now = {.activations =
+                            kSmallThings + workload_.longest_item * layout_.config.head_dim * 4};
+  std::vector<UnitBytes> units;
+  std::vector<BlockBytes> blocks(last + 1);
+  int64_t largest_fetch = 0;
+  for (UnitId id = 0; id <= last; ++id) {
+    const UnitBytes& unit = units.emplace_back(BytesOfUnit(layout_, storage, id, accumulating));
+    now.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);
+    now.optimizer += unit.optimizer;
+    now.on_host += unit.on_host;
+    if (accumulating) now.gradients += unit.closed_gradient;
+    if (id == 0 || id == last) continue;
+    blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element);
+    now.activations += blocks[id].kept * tokens;
+    largest_fetch = std::max(largest_fetch, unit.fetched);
+  }
+
+  MemoryEstimate peak;
+  // A gradient that leaves the device is still there while the next unit computes.
+  int64_t leaving = 0;
+  const auto visit = [&](UnitId id, int64_t weights, int64_t activations, int64_t logits) {
+    const UnitBytes& unit = units[id];
+    const bool moves = unit.open_gradient != unit.closed_gradient;
+    MemoryEstimate here = now;
+    here.weights += weights;
+    here.gradients += leaving + (moves || !accumulating ? unit.open_gradient : 0);
+    here.activations += activations;
+    here.logits = logits;
+    if (here.total() > peak.total()) peak = here;
+    if (!accumulating) now.gradients += unit.closed_gradient;
+    leaving = moves ? unit.open_gradient + unit.open_gradient / storage.trained.shards : 0;
+  };
+
+  const int64_t hidden = layout_.config.hidden_size * element * tokens;
+  const bool tied = layout_.config.tied_embeddings;
+  // A tied table's gradient is open from the head to the embedding.
+  if (tied && !(accumulating && units[0].open_gradient == units[0].closed_gradient)) {
+    now.gradients += units[0].open_gradient;
+  }
+  visit(last, units[last].fetched + (tied ? units[0].fetched : 0) + largest_fetch, 5 * hidden,
+        std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element);
+  for (UnitId id = last - 1; id > 0; --id) {
+    now.activations -= blocks[id].kept * tokens;
+    visit(id, units[id].fetched + (storage.prefetch ? largest_fetch : 0),
+          blocks[id].working * tokens + LayerScratch(layout_, layout_.blocks[id - 1]), 0);
+  }
+  if (!tied) visit(0, 0, hidden, 0);
+  return peak;
+}
+
+}  // namespace ft::plan

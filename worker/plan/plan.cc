@@ -1,0 +1,299 @@
+#include "worker/plan/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+
+#include "common/errors.h"
+#include "common/text.h"
+#include "kernels/rms_norm.h"
+#include "kernels/rope.h"
+#include "worker/plan/cost_model.h"
+
+namespace ft::plan {
+namespace {
+
+using model::Keep;
+using Sharding = v1::ShardingSpec;
+using Train = v1::TrainSpec;
+
+// Larger passes are no faster.
+constexpr int64_t kMostAutomaticTokensOnGpu = 65536;
+constexpr int64_t kMostAutomaticTokensOnCpu = 2048;
+// The allocator maps memory in pages, and cannot use every byte of them.
+constexpr double kUsableShare = 0.98;
+
+c10::ScalarType ComputeType(Train::Precision precision) {
+  if (precision == Train::FLOAT32) return c10::kFloat;
+  return precision == Train::FLOAT16 ? c10::kHalf : c10::kBFloat16;
+}
+
+// The user's choice alone, or else every one.
+template <typename T>
+std::vector<T> Choices(bool fixed, T chosen, std::vector<T> all) {
+  return fixed ? std::vector<T>{chosen} : all;
+}
+
+// Tries every combination of the keys left to it. Within one, it gives up just enough speed to fit.
+class Planner {
+ public:
+  Planner(const v1::JobSpec& spec, const model::ModelLayout& layout, const Workload& workload,
+          const Machine& machine)
+      : spec_(spec),
+        layout_(layout),
+        workload_(workload),
+        machine_(machine),
+        costs_(layout, workload, machine),
+        blocks_(std::ssize(layout.blocks)) {}
+
+  Plan Choose() {
+    for (const weights::StoragePlan& storage : Storages()) {
+      for (const int64_t tokens : MicroBatchSizes()) {
+        for (const int64_t chunk : LogitChunks(tokens)) {
+          Plan plan = {.storage = storage, .micro_batch_tokens = tokens, .logit_chunk = chunk};
+          if (chunk < std::max(tokens, workload_.longest_item)) {
+            plan.storage.wide_gradients[layout_.head.unit] = true;
+          }
+          TryRecomputation(plan);
+        }
+      }
+    }
+    if (!best_) Refuse();
+    best_->graphs = GraphsHelp(*best_);
+    return *best_;
+  }
+
+ private:
+  weights::StoragePlan BaseStorage() const {
+    const c10::ScalarType compute = ComputeType(ChoosePrecision(spec_, machine_.device));
+    const bool narrow_reduce = spec_.sharding().reduce_precision() == Sharding::BFLOAT16;
+    // Adapters are small, so they are always exact. float16's range is too short for gradients.
+    const bool exact = layout_.adapter || compute == c10::kHalf;
+    return {.compute_type = compute,
+            .state_type = exact || spec_.optimizer().master_weights() ? c10::kFloat : compute,
+            .reduce_type = narrow_reduce ? c10::kBFloat16 : c10::kFloat,
+            .frozen = std::vector<weights::Placement>(layout_.units.size()),
+            .wide_gradients = std::vector<bool>(layout_.units.size(),
+                                                exact || (machine_.ranks > 1 && !narrow_reduce)),
+            .prefetch = spec_.sharding().prefetch()};
+  }
+
+  std::vector<weights::StoragePlan> Placements() const {
+    const Sharding& sharding = spec_.sharding();
+    const int shards = machine_.ranks / sharding.replicas();
+    // A CPU's memory is the host's already.
+    const auto offloads =
+        Choices(sharding.has_offload() || !machine_.device.gpu,
+                sharding.has_offload() ? sharding.offload() : Sharding::NONE,
+                {Sharding::NONE, layout_.adapter ? Sharding::WEIGHTS : Sharding::ALL});
+    if (!layout_.adapter && offloads[0] == Sharding::WEIGHTS) {
+      throw InputError(
+          "sharding.offload: `weights` streams frozen weights, and without `lora` none is frozen; "
+          "use `all`");
+    }
+    // A frozen base that fits is replicated, unless the job says how to reshard it.
+    const auto frozen_shards =
+        Choices(shards == 1 || !layout_.adapter || sharding.has_reshard_after_forward(), shards,
+                {1, shards});
+    std::vector<weights::StoragePlan> storages;
+    for (const Sharding::Offload offload : offloads) {
+      for (const int spread : frozen_shards) {
+        weights::StoragePlan& storage = storages.emplace_back(BaseStorage());
+        storage.trained = {layout_.adapter ? 1 : shards, offload == Sharding::ALL};
+        std::ranges::fill(storage.frozen, weights::Placement{spread, offload != Sharding::NONE});
+      }
+    }
+    return storages;
+  }
+
+  std::vector<weights::StoragePlan> Storages() const {
+    const Sharding& sharding = spec_.sharding();
+    const std::string& reshard = sharding.reshard_after_forward();
+    const int fixed_ranks = reshard.empty() || reshard == "true" ? 0
+                            : reshard == "false"                 ? 1
+                                                                 : std::stoi(reshard);
+    const bool alone = machine_.ranks == sharding.replicas();
+    std::vector<weights::StoragePlan> storages;
+    for (weights::StoragePlan storage : Placements()) {
+      for (const int ranks : Choices(alone || !reshard.empty(), fixed_ranks, {0, 1})) {
+        for (const bool after_backward :
+             Choices(alone || sharding.has_reshard_after_backward(),
+                     alone || sharding.reshard_after_backward(), {true, false})) {
+          for (const bool each :
+               Choices(alone || sharding.has_reduce_each_micro_batch(),
+                       alone || sharding.reduce_each_micro_batch(), {true, false})) {
+            storage.ranks_after_forward = ranks;
+            storage.reshard_after_backward = after_backward;
+            storage.reduce_each_micro_batch = each;
+            storages.push_back(storage);
+          }
+        }
+      }
+    }
+    return storages;
+  }
+
+  std::vector<int64_t> MicroBatchSizes() const {
+    if (spec_.train().has_micro_batch_tokens()) {
+      return {
+          std::min<int64_t>(spec_.train().micro_batch_tokens(), workload_.most_tokens_in_a_step)};
+    }
+    const int64_t most =
+        machine_.device.gpu ? kMostAutomaticTokensOnGpu : kMostAutomaticTokensOnCpu;
+    std::vector<int64_t> sizes;
+    for (int64_t size = std::min(most, costs_.rank_tokens()); size > workload_.longest_item;
+         size = size * 3 / 4) {
+      sizes.push_back(size);
+    }
+    sizes.push_back(workload_.longest_item);
+    return sizes;
+  }
+
+  std::vector<int64_t> LogitChunks(int64_t tokens) const {
+    // The graphs' padding must fit in the one chunk too.
+    std::vector<int64_t> chunks = {std::max(tokens, workload_.longest_item)};
+    if (!machine_.device.gpu) return {std::min<int64_t>(chunks[0], 512)};
+    for (const int64_t chunk : {4096, 2048, 1024, 256}) {
+      if (chunk < chunks[0]) chunks.push_back(chunk);
+    }
+    return chunks;
+  }
+
+  // The first `full` blocks recompute everything. They run backward last, when memory is freest.
+  void Recompute(Plan& plan, Keep rest, int64_t full) const {
+    plan.keep.assign(blocks_, rest);
+    std::fill_n(plan.keep.begin(), full, Keep::kInput);
+  }
+
+  // The embedding and `count` more units stream: blocks, evenly spread, and last of all the head.
+  void Stream(Plan& plan, int64_t count) const {
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const int64_t streamed = std::min(count, blocks_);
+      plan.storage.frozen[model::ModelLayout::UnitOfBlock(block)].on_host =
+          (block + 1) * streamed / blocks_ > block * streamed / blocks_;
+    }
+    plan.storage.frozen[0].on_host = true;
+    plan.storage.frozen[layout_.head.unit].on_host = count > blocks_;
+  }
+
+  void TryRecomputation(Plan plan) {
+    const Train::Recompute wanted = spec_.train().recompute();
+    const auto attempt = [&](Keep rest, int64_t full) {
+      Recompute(plan, rest, full);
+      if (!plan.storage.frozen[0].on_host || spec_.sharding().has_offload()) return Consider(plan);
+      Plan streamed = plan;
+      return LeastThatFits(blocks_ + 1, [&](int64_t count) {
+        Stream(streamed, count);
+        return Consider(streamed);
+      });
+    };
+    if (wanted == Train::FULL) {
+      attempt(Keep::kCostly, blocks_);
+    } else if (wanted != Train::RECOMPUTE_UNSPECIFIED) {
+      attempt(wanted == Train::NONE ? Keep::kEverything : Keep::kCostly, 0);
+    } else {
+      attempt(Keep::kEverything, 0);
+      LeastThatFits(blocks_, [&](int64_t full) { return attempt(Keep::kCostly, full); });
+    }
+  }
+
+  // Bisects 0 to `most` for the least value that fits. Returns whether any does.
+  static bool LeastThatFits(int64_t most, const std::function<bool(int64_t)>& fits) {
+    if (!fits(most)) return false;
+    for (int64_t low = 0, high = most; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      fits(middle) ? high = middle : low = middle + 1;
+    }
+    return true;
+  }
+
+  // Keeps the plan if it fits and is the fastest so far. Returns whether it fits the device.
+  bool Consider(const Plan& plan) {
+    const MemoryEstimate memory = costs_.Memory(plan);
+    const bool fits = memory.total() <= machine_.memory_bytes * kUsableShare;
+    if (memory.on_host > machine_.host_bytes) {
+      if (fits) least_on_host_ = std::min(least_on_host_, memory.on_host);
+      return fits;
+    }
+    least_ = std::min(least_, memory.total());
+    const double seconds = fits ? costs_.StepSeconds(plan) : 0;
+    if (fits && (!best_ || seconds < best_seconds_)) {
+      best_ = plan;
+      best_seconds_ = seconds;
+    }
+    return fits;
+  }
+
+  // A graph cannot hold a host wait, and the plain ops that odd widths fall back to have some.
+  bool GraphsHelp(const Plan& plan) const {
+    const hub::ModelConfig& config = layout_.config;
+    const bool kernels_fit = config.hidden_size % kernels::kVector == 0 &&
+                             config.hidden_size <= kernels::kMaxNormWidth &&
+                             config.intermediate_size % kernels::kVector == 0 &&
+                             config.head_dim % (2 * kernels::kVector) == 0 &&
+                             config.head_dim <= kernels::kMaxHeadDim;
+    const bool simple = machine_.ranks == 1 && config.experts.count == 0 && !spec_.has_dpo() &&
+                        plan.storage.compute_type != c10::kFloat &&
+                        plan.storage.trained.resident() &&
+                        std::ranges::all_of(plan.storage.frozen, &weights::Placement::resident) &&
+                        plan.micro_batch_tokens >= costs_.rank_tokens();
+    // Graphs keep their own copy of everything that a step allocates.
+    const MemoryEstimate memory = costs_.Memory(plan);
+    const bool room =
+        2 * memory.total() - memory.weights - memory.optimizer <= machine_.memory_bytes;
+    return machine_.device.gpu && kernels_fit && simple && room &&
+           costs_.DeviceSeconds(plan) < 2 * costs_.LaunchSeconds(plan);
+  }
+
+  [[noreturn]] void Refuse() const {
+    std::vector<std::string> remedies = {"more GPUs (resources.gpus)",
+                                         "shorter rows (data.max_length)"};
+    if (!layout_.adapter) remedies.emplace_back("LoRA (lora:)");
+    if (spec_.resources().has_memory_limit())
+      remedies.emplace_back("a higher resources.memory_limit");
+    if (spec_.train().has_micro_batch_tokens())
+      remedies.emplace_back("train.micro_batch_tokens: auto");
+    if (spec_.train().has_recompute()) remedies.emplace_back("train.recompute: auto");
+    if (spec_.sharding().has_offload()) remedies.emplace_back("sharding.offload: auto");
+    const bool host = least_on_host_ != INT64_MAX || least_ == INT64_MAX;
+    const std::string need =
+        host ? fmt::format("more host memory than the {} that each rank has",
+                           FormatBytes(machine_.host_bytes))
+             : fmt::format("at least {} on each device, and {} has {}",
+                           FormatBytes(least_ / kUsableShare), machine_.device.name,
+                           FormatBytes(machine_.memory_bytes));
+    throw InputError("the job does not fit: with rows of up to {} tokens it needs {}; try {}",
+                     FormatCount(workload_.longest_item), need, fmt::join(remedies, ", or "));
+  }
+
+  const v1::JobSpec& spec_;
+  const model::ModelLayout& layout_;
+  const Workload& workload_;
+  const Machine& machine_;
+  CostModel costs_;
+  int64_t blocks_;
+
+  std::optional<Plan> best_;
+  double best_seconds_ = 0;
+  int64_t least_ = INT64_MAX;
+  int64_t least_on_host_ = INT64_MAX;
+};
+
+}  // namespace
+
+Train::Precision ChoosePrecision(const v1::JobSpec& spec, const ops::DeviceInfo& device) {
+  if (!spec.train().has_precision()) return device.gpu ? Train::BFLOAT16 : Train::FLOAT32;
+  if (spec.train().precision() == Train::FLOAT8 && !device.has_float8) {
+    throw InputError("train.precision: float8 needs a Hopper GPU, and this is {}", device.name);
+  }
+  return spec.train().precision();
+}
+
+Plan MakePlan(const v1::JobSpec& spec, const model::ModelLayout& layout, const Workload& workload,
+              const Machine& machine) {
+  return Planner(spec, layout, workload, machine).Choose();
+}
+
+}  // namespace ft::plan

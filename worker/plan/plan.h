@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ft/v1/event.pb.h"
+#include "ft/v1/spec.pb.h"
+#include "worker/model/layout.h"
+#include "worker/ops/device_info.h"
+
+// The batch is the user's; the split is ours. A plan changes speed and memory, never the result
+// beyond rounding.
+namespace ft::plan {
+
+// What planning needs to know of the data.
+struct Workload {
+  int64_t steps = 0;
+  int64_t total_tokens = 0;
+  int64_t most_tokens_in_a_step = 0;
+  // What cannot be split: a row, or a preference pair.
+  int64_t longest_item = 0;
+  // The length of the row that a typical token is in.
+  double typical_row = 0;
+  double supervised_share = 1;
+};
+
+// What one rank has to work with.
+struct Machine {
+  ops::DeviceInfo device;
+  int64_t memory_bytes = 0;
+  int64_t host_bytes = 0;
+  int ranks = 1;
+};
+
+struct Plan {
+  weights::StoragePlan storage;
+  int64_t micro_batch_tokens = 0;
+  // By block.
+  std::vector<model::Keep> keep;
+  // Logits exist for this many predictions at a time.
+  int64_t logit_chunk = 0;
+  // Whether a step is padded to one of a few sizes and replayed as a CUDA graph.
+  bool graphs = false;
+};
+
+// `auto` settled for the device. Throws InputError for a precision that the device lacks.
+v1::TrainSpec::Precision ChoosePrecision(const v1::JobSpec& spec, const ops::DeviceInfo& device);
+
+// The fastest plan that fits and keeps whatever the spec fixes. If there is none, throws an
+// InputError that says what the job needs and what would help.
+Plan MakePlan(const v1::JobSpec& spec, const model::ModelLayout& layout, const Workload& workload,
+              const Machine& machine);
+
+v1::PlanEvent DescribePlan(const Plan& plan, const model::ModelLayout& layout,
+                           const Workload& workload, const Machine& machine);
+
+// The type that a result's tensors have.
+c10::ScalarType ResultType(const weights::StoragePlan& storage, const model::ModelLayout& layout);
+
+}  // namespace ft::plan

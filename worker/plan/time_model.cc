@@ -1,0 +1,188 @@
+#include <algorithm>
+#include <cmath>
+
+#include "worker/plan/cost_model.h"
+
+namespace ft::plan {
+namespace {
+
+// Shares of the makers' rates that real steps reach, and other rates. docs/scaling.md has their
+// sources.
+constexpr double kMatmulShare = 0.70;
+constexpr double kAttentionShare = 0.40;
+constexpr double kFloat8Gain = 1.5;
+constexpr double kMemoryShare = 0.80;
+constexpr double kLinkBytesPerSecond = 100e9;
+constexpr double kSecondsToLaunch = 8e-6;
+constexpr double kSecondsBetweenKernels = 3e-6;
+
+// The weights that a token meets in a linear layer.
+double Active(const model::Slot& slot, const hub::ModelConfig& config) {
+  const auto size = static_cast<double>(slot.size());
+  return slot.shape.size() == 3 ? size / config.experts.count * config.experts.per_token : size;
+}
+
+double SlotFlops(const model::Slot& slot, const hub::ModelConfig& config) {
+  return Active(slot, config) * (slot.kind == weights::kTrained ? 6 : 4);
+}
+
+std::array<const model::LinearLayout*, 4> Linears(const model::BlockLayout& block) {
+  return {&block.qkv, &block.output, &block.gate_up, &block.down};
+}
+
+double KernelsOfBlock(const model::BlockLayout& block) {
+  double count = block.router.exists() ? 80 : 30;
+  for (const model::LinearLayout* linear : Linears(block)) {
+    if (linear->down.exists()) count += 2 + 3 * linear->adapters.size();
+  }
+  return count;
+}
+
+}  // namespace
+
+FlopCounter::FlopCounter(const model::ModelLayout& layout)
+    : per_prediction_(SlotFlops(layout.head.weight, layout.config)),
+      per_pair_of_tokens_(12.0 * layout.config.heads * layout.config.head_dim) {
+  for (const model::BlockLayout& block : layout.blocks) {
+    per_token_ += SlotFlops(block.router, layout.config);
+    for (const model::LinearLayout* linear : Linears(block)) {
+      per_token_ +=
+          SlotFlops(linear->weight, layout.config) + SlotFlops(linear->down, layout.config);
+      for (const model::AdapterSlot& adapter : linear->adapters) {
+        per_token_ += SlotFlops(adapter.up, layout.config);
+      }
+    }
+    const double window = block.window > 0 ? block.window : INFINITY;
+    auto same = std::ranges::find(windows_, window, &std::pair<double, double>::first);
+    if (same == windows_.end()) same = windows_.insert(same, {window, 0});
+    ++same->second;
+  }
+}
+
+double FlopCounter::Attention(double tokens) const {
+  double pairs = 0;
+  for (const auto& [window, blocks] : windows_) {
+    const double seen = std::min(window, tokens);
+    pairs += blocks * seen * (tokens - seen / 2);
+  }
+  return pairs * per_pair_of_tokens_;
+}
+
+double FlopCounter::Row(int64_t tokens, int64_t predictions) const {
+  return per_token_ * tokens + per_prediction_ * predictions + Attention(tokens);
+}
+
+CostModel::CostModel(const model::ModelLayout& layout, const Workload& workload,
+                     const Machine& machine)
+    : layout_(layout),
+      workload_(workload),
+      machine_(machine),
+      flops_(layout),
+      rank_tokens_(std::min(
+          workload.most_tokens_in_a_step,
+          RoundUp(CeilDiv(workload.most_tokens_in_a_step, machine.ranks), workload.longest_item))) {
+}
+
+double CostModel::MeanRankTokens() const {
+  const double mean = static_cast<double>(workload_.total_tokens) / workload_.steps;
+  return std::max(mean / machine_.ranks, std::min(mean, workload_.typical_row));
+}
+
+double CostModel::MicroBatches(const Plan& plan) const {
+  if (plan.micro_batch_tokens >= rank_tokens_) return 1;
+  // Steps vary in size, so the count is not a whole number.
+  return std::max(1.0, MeanRankTokens() /
+                           std::max<double>(plan.micro_batch_tokens, workload_.typical_row)) +
+         0.25;
+}
+
+double CostModel::LaunchSeconds(const Plan& plan) const {
+  double kernels = 0;
+  for (const model::BlockLayout& block : layout_.blocks) kernels += KernelsOfBlock(block);
+  return kernels * MicroBatches(plan) * kSecondsToLaunch;
+}
+
+double CostModel::DeviceSeconds(const Plan& plan) const {
+  const ops::DeviceInfo& device = machine_.device;
+  const hub::ModelConfig& config = layout_.config;
+  const weights::StoragePlan& storage = plan.storage;
+  const double element = c10::elementSize(storage.compute_type);
+  const double peak = element == 4 ? device.float32_flops : device.half_flops;
+  const double matmul_rate = peak * kMatmulShare * (layout_.float8 ? kFloat8Gain : 1);
+  const double memory_rate = device.memory_bytes_per_second * kMemoryShare;
+  const double tokens = MeanRankTokens();
+  const double passes = MicroBatches(plan);
+  const double attention = flops_.Attention(workload_.typical_row) * tokens /
+                           workload_.typical_row / (peak * kAttentionShare);
+
+  double seconds = flops_.per_token() * tokens / matmul_rate + attention;
+  double bytes = 0;
+  for (size_t i = 0; i < layout_.blocks.size(); ++i) {
+    const model::BlockLayout& block = layout_.blocks[i];
+    const double copies = block.router.exists() ? config.experts.per_token : 1;
+    const double hidden = config.hidden_size * element * tokens;
+    const double width = block.down.weight.shape.back() * copies * element * tokens;
+    const double heads = (config.heads + 2 * config.kv_heads) * config.head_dim * element * tokens;
+    bytes += 16 * hidden + 8 * width + 8 * heads + (copies > 1 ? 5 * copies * hidden : 0);
+    if (layout_.adapter) bytes += 3 * (4 * hidden + 3 * width + 2 * heads);
+    if (plan.keep[i] == model::Keep::kCostly) bytes += 4 * hidden + width;
+    if (plan.keep[i] != model::Keep::kInput) continue;
+    const double again = Active(block.qkv.weight, config) + Active(block.output.weight, config) +
+                         Active(block.gate_up.weight, config);
+    seconds += 2 * again * tokens / matmul_rate + 0.3 * attention / layout_.blocks.size();
+    bytes += 8 * hidden + 3 * width + 2 * heads;
+  }
+
+  const double predictions = tokens * workload_.supervised_share;
+  const double chunks = std::max(passes, std::ceil(predictions / plan.logit_chunk));
+  seconds += flops_.per_prediction() * predictions / (peak * kMatmulShare);
+  bytes += 3 * predictions * config.vocab_size * element;
+  // Each further pass reads the weights again and adds to fp32 gradients, partly behind the
+  // matmuls.
+  bytes += (chunks - 1) * layout_.head.weight.size() * (layout_.adapter ? 1 : 4);
+  for (const weights::UnitShape& unit : layout_.units) {
+    const double trained = unit.buffers[weights::kTrained].size;
+    bytes += (passes - 1) * (4 * trained + unit.buffers[weights::kFrozen].size);
+    if (storage.trained.on_host) continue;
+    bytes +=
+        trained / storage.trained.shards * (6 * c10::elementSize(storage.state_type) + 2 * element);
+  }
+  return seconds + bytes / memory_rate +
+         LaunchSeconds(plan) * kSecondsBetweenKernels / kSecondsToLaunch;
+}
+
+double CostModel::StepSeconds(const Plan& plan) const {
+  const weights::StoragePlan& storage = plan.storage;
+  const double host_rate = machine_.device.host_bytes_per_second;
+  const double passes = MicroBatches(plan);
+  double forward = 0;
+  double backward = 0;
+  double update = 0;
+  for (weights::UnitId id = 0; id <= layout_.last_unit(); ++id) {
+    for (const weights::Kind kind : weights::kKinds) {
+      const weights::Placement& place = storage.Of(id, kind);
+      const double size = layout_.units[id].buffers[kind].size;
+      const double per_byte = (place.on_host ? 1 / (host_rate * place.shards) : 0) +
+                              (1 - 1.0 / place.shards) / kLinkBytesPerSecond;
+      const double fetch =
+          size * c10::elementSize(weights::TypeOfKind(kind, storage.compute_type)) * per_byte;
+      const bool looked_up = id == 0 && place.shards == 1 && !layout_.config.tied_embeddings;
+      if (!looked_up)
+        forward += fetch * (storage.reshard_after_backward || place.on_host ? passes : 1);
+      if (id > 0 && (storage.ranks_after_forward != 1 || place.on_host)) backward += fetch * passes;
+      if (kind != weights::kTrained) continue;
+      if (place.shards > 1)
+        backward += 4 * size * per_byte * (storage.reduce_each_micro_batch ? passes : 1);
+      if (place.on_host)
+        update += size / place.shards * 4 * c10::elementSize(storage.state_type) / host_rate;
+    }
+  }
+  const double compute =
+      plan.graphs ? DeviceSeconds(plan) : std::max(DeviceSeconds(plan), LaunchSeconds(plan));
+  if (!storage.prefetch) return compute + forward + backward + update;
+  // Traffic that hides behind compute still takes a little from it.
+  return std::max(0.3 * compute, forward) + std::max(0.7 * compute, backward) + update +
+         0.03 * (forward + backward);
+}
+
+}  // namespace ft::plan

@@ -1,0 +1,87 @@
+#include "worker/weights/gradient_store.h"
+
+#include "kernels/reduce.h"
+#include "worker/observe/span.h"
+
+namespace ft::weights {
+
+GradientStore::GradientStore(std::vector<UnitShape> units, StoragePlan plan, ops::Device& device,
+                             World& world)
+    : units_(std::move(units)),
+      plan_(std::move(plan)),
+      device_(device),
+      world_(world),
+      open_(units_.size()),
+      summed_(units_.size()),
+      on_host_(units_.size()),
+      squares_(device.Empty({std::ssize(units_), kernels::kSquareParts}, at::kFloat).zero_()) {}
+
+void GradientStore::BeginStep(int64_t micro_batches) {
+  accumulating_ = micro_batches > 1;
+  micro_batches_left_ = micro_batches;
+}
+
+ops::Sink GradientStore::Open(UnitId unit) {
+  const BufferShape& shape = units_[unit].buffers[kTrained];
+  if (shape.size == 0) return {};
+  Tensor& whole = open_[unit];
+  if (whole.defined()) return {whole, /*accumulate=*/true};
+  // A 16-bit running sum would lose more with every micro-batch.
+  const bool wide = accumulating_ || plan_.wide_gradients[unit];
+  whole = device_.Empty({plan_.trained.ShardSize(shape.size) * plan_.trained.shards},
+                        wide ? at::kFloat : plan_.compute_type);
+  const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size;
+  if (first_unwritten < whole.numel()) whole.slice(0, first_unwritten).zero_();
+  return {whole, /*accumulate=*/false};
+}
+
+void GradientStore::Close(UnitId unit) {
+  const bool moves = !plan_.trained.resident() && plan_.reduce_each_micro_batch;
+  if (!open_[unit].defined() || !(moves || last_micro_batch())) return;
+  const observe::Span span("reduce", unit);
+  device_.Await(reduced_);
+  lent_.clear();
+
+  const Tensor whole = std::move(open_[unit]);
+  const Tensor part =
+      plan_.trained.shards == 1
+          ? whole
+          : device_.Empty({whole.numel() / plan_.trained.shards}, whole.scalar_type());
+  Tensor& on_host = on_host_[unit];
+  if (plan_.trained.on_host && (!on_host.defined() || on_host.nbytes() < part.nbytes())) {
+    device_.Synchronize();
+    on_host = device_.Zeros(part.numel(), part.scalar_type(), /*on_host=*/true);
+  }
+  reduced_ = device_.RunOn(ops::Lane::kReduce, [&] { Reduce(unit, whole, part); });
+  lent_ = {whole, part, summed_[unit]};
+  summed_[unit] = plan_.trained.on_host ? on_host : part;
+}
+
+void GradientStore::Reduce(UnitId unit, const Tensor& whole, const Tensor& part) {
+  const int shards = plan_.trained.shards;
+  // Converting to a tensor's own type, and copying it onto itself, do nothing.
+  if (shards > 1) {
+    const Tensor received = part.to(plan_.reduce_type);
+    world_.Among(shards).ReduceScatter(received, whole.to(plan_.reduce_type));
+    part.copy_(received);
+  }
+  if (summed_[unit].defined()) part.add_(summed_[unit]);
+  if (last_micro_batch()) {
+    if (world_.size() > shards) {
+      const Tensor sent = part.to(plan_.reduce_type);
+      world_.Among(world_.size() / shards, shards).Sum(sent);
+      part.copy_(sent);
+    }
+    // A replicated shard counts once.
+    if (world_.rank() < shards) device_.ops().SumSquares(part, squares_[unit]);
+  }
+  if (plan_.trained.on_host) on_host_[unit].copy_(part, /*non_blocking=*/true);
+}
+
+Tensor GradientStore::FinishStep() {
+  device_.Await(std::exchange(reduced_, nullptr));
+  lent_.clear();
+  return squares_.sum(at::kDouble);
+}
+
+}  // namespace ft::weights

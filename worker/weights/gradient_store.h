@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/weights/units.h"
+#include "worker/weights/world.h"
+
+namespace ft::weights {
+
+// Takes each unit's gradient from the backward pass and, beside the next unit's compute, sums it
+// over ranks, keeps this rank's shard where the weights live, and squares it for the norm. A
+// gradient exists only from its unit's backward pass to the update, so it shares its memory with
+// the activations.
+class GradientStore {
+ public:
+  GradientStore(std::vector<UnitShape> units, StoragePlan plan, ops::Device& device, World& world);
+
+  void BeginStep(int64_t micro_batches);
+  // Every rank makes as many micro-batches as the others.
+  void EndMicroBatch() { --micro_batches_left_; }
+  bool last_micro_batch() const { return micro_batches_left_ == 1; }
+
+  // The whole buffer that the unit's gradient goes into. Unwanted if nothing in it trains.
+  ops::Sink Open(UnitId unit);
+  void Close(UnitId unit);
+
+  // Waits for the last unit. Returns an fp64 scalar that, summed over ranks, is the squared norm.
+  Tensor FinishStep();
+  // This rank's shard of the step's gradient. The store forgets it.
+  Tensor Take(UnitId unit) { return std::move(summed_[unit]); }
+
+ private:
+  void Reduce(UnitId unit, const Tensor& whole, const Tensor& part);
+
+  std::vector<UnitShape> units_;
+  StoragePlan plan_;
+  ops::Device& device_;
+  World& world_;
+
+  bool accumulating_ = false;
+  int64_t micro_batches_left_ = 0;
+  std::vector<Tensor> open_;
+  std::vector<Tensor> summed_;
+  std::vector<Tensor> on_host_;
+  Tensor squares_;
+
+  // What the reduce lane is working on.
+  ops::Fence reduced_;
+  std::vector<Tensor> lent_;
+};
+
+}  // namespace ft::weights

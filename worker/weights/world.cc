@@ -1,0 +1,160 @@
+// The only file that includes c10d, whose headers are slow to compile.
+
+#include "worker/weights/world.h"
+
+#include <ATen/ops/from_blob.h>
+#include <fmt/core.h>
+
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "common/environment.h"
+
+namespace ft::weights {
+namespace {
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+
+constexpr std::chrono::hours kPatience(24);
+
+Store OpenStore(const Rendezvous& at) {
+  if (!at.file.empty()) {
+    auto store = c10::make_intrusive<c10d::FileStore>(at.file.string(), at.ranks);
+    store->setTimeout(kPatience);
+    return store;
+  }
+  return c10::make_intrusive<c10d::TCPStore>(
+      at.host, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(at.port),
+                                     .isServer = at.rank == 0 && !at.served,
+                                     .waitWorkers = false,
+                                     .timeout = kPatience});
+}
+
+Backend OpenGloo(const Store& store, int rank, int size, bool one_machine) {
+  using Gloo = c10d::ProcessGroupGloo;
+  auto options = Gloo::Options::create(kPatience);
+  const std::string interface = Environment("GLOO_SOCKET_IFNAME", one_machine ? "lo" : "");
+  options->devices = {interface.empty() ? Gloo::createDefaultDevice()
+                                        : Gloo::createDeviceForInterface(interface)};
+  return c10::make_intrusive<Gloo>(store, rank, size, options);
+}
+
+Backend OpenNccl([[maybe_unused]] const Store& store, [[maybe_unused]] int rank,
+                 [[maybe_unused]] int size, [[maybe_unused]] const std::string& name) {
+#ifdef USE_C10D_NCCL
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = kPatience;
+  options->group_name = name;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+#else
+  TORCH_CHECK(false, "this build has no NCCL");
+#endif
+}
+
+// NCCL runs a call that is not asynchronous on the current stream, and returns nothing to wait for.
+template <typename Options>
+Options InOrder() {
+  Options options;
+  options.asyncOp = false;
+  return options;
+}
+
+void Complete(const c10::intrusive_ptr<c10d::Work>& work) {
+  if (work) work->wait();
+}
+
+class LinkedGroup : public Group {
+ public:
+  LinkedGroup(Backend backend, ops::Device& device)
+      : Group(backend->getRank(), backend->getSize()),
+        backend_(std::move(backend)),
+        device_(device),
+        delay_seconds_(std::stod(Environment("FT_COLLECTIVE_DELAY_MS", "0")) / 1000) {}
+
+  void AllGather(Tensor whole, Tensor part) override {
+    Delay();
+    Complete(backend_->_allgather_base(whole, part, InOrder<c10d::AllgatherOptions>()));
+  }
+
+  void ReduceScatter(Tensor part, Tensor whole) override {
+    Delay();
+    Complete(backend_->_reduce_scatter_base(part, whole, InOrder<c10d::ReduceScatterOptions>()));
+  }
+
+  void Sum(Tensor tensor) override {
+    Delay();
+    std::vector<Tensor> tensors = {std::move(tensor)};
+    Complete(backend_->allreduce(tensors, InOrder<c10d::AllreduceOptions>()));
+  }
+
+ private:
+  // A slow network, on request. It brings out a missing wait between streams.
+  void Delay() {
+    if (delay_seconds_ > 0) device_.Stall(delay_seconds_);
+  }
+
+  Backend backend_;
+  ops::Device& device_;
+  double delay_seconds_;
+};
+
+}  // namespace
+
+struct World::Links {
+  Store store;
+  Backend host;
+
+  Store Prefixed(const std::string& name) const {
+    return c10::make_intrusive<c10d::PrefixStore>(name, store);
+  }
+
+  void Reduce(std::vector<int64_t>& values, c10d::ReduceOp::RedOpType operation) const {
+    std::vector<Tensor> tensors = {at::from_blob(values.data(), {std::ssize(values)}, at::kLong)};
+    c10d::AllreduceOptions options;
+    options.reduceOp = operation;
+    host->allreduce(tensors, options)->wait();
+  }
+};
+
+World::World(const Rendezvous& rendezvous, ops::Device& device)
+    : rendezvous_(rendezvous), device_(device) {
+  if (size() == 1) return;
+  if (rendezvous.one_machine) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+  links_ = std::make_unique<Links>();
+  links_->store = c10::make_intrusive<c10d::PrefixStore>("finetuned/" + rendezvous.generation,
+                                                         OpenStore(rendezvous));
+  links_->host = OpenGloo(links_->Prefixed("host"), rank(), size(), rendezvous.one_machine);
+}
+
+World::~World() = default;
+
+Group& World::Among(int size, int stride) {
+  std::unique_ptr<Group>& group = groups_[{size, stride}];
+  if (group) return *group;
+  if (size == 1) return *(group = std::make_unique<Group>());
+  const int member = rank() / stride % size;
+  const std::string name = fmt::format("{}-{}-from-{}", size, stride, rank() - member * stride);
+  const Store store = links_->Prefixed(name);
+  group = std::make_unique<LinkedGroup>(
+      device_.place().is_cuda() ? OpenNccl(store, member, size, name)
+                                : OpenGloo(store, member, size, rendezvous_.one_machine),
+      device_);
+  return *group;
+}
+
+std::vector<int64_t> World::Max(std::vector<int64_t> values) {
+  if (links_) links_->Reduce(values, c10d::ReduceOp::MAX);
+  return values;
+}
+
+int64_t World::Sum(int64_t value) {
+  std::vector<int64_t> values = {value};
+  if (links_) links_->Reduce(values, c10d::ReduceOp::SUM);
+  return values[0];
+}
+
+}  // namespace ft::weights
