@@ -36,3 +36,10 @@ function(ft_test target)
   add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
   set_tests_properties(${target} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
 endfunction()
+
+# LibTorch's headers cost far more than the code that uses them, so these targets are always one
+# translation unit. The prefix map lets another checkout reuse its object.
+function(ft_always_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
+  target_compile_options(${target} PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+endfunction()

@@ -1,5 +1,7 @@
 #include "worker/hub/result_folder.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 

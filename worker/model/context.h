@@ -16,6 +16,8 @@ struct RoutingTally {
   Tensor probability_sums;
   // fp32 [experts]: the balance loss's gradient for each of those probabilities. May be undefined.
   Tensor d_probabilities;
+  // By block: receives each token's experts. May be null.
+  std::vector<Tensor>* chosen = nullptr;
 };
 
 // What every layer of a pass shares.

@@ -31,6 +31,7 @@ Routing Route(const Pass& pass, const Tensor& x, const Tensor& router) {
 
 void Tally(const Pass& pass, int64_t block, const Routing& routing) {
   if (pass.batch.real_rows == 0) return;
+  if (pass.routing.chosen != nullptr) (*pass.routing.chosen)[block] = routing.chosen;
   if (pass.routing.counts.defined()) {
     const Tensor counts = pass.routing.counts[block];
     counts.add_(routing.rows.ends).slice(0, 1).sub_(routing.rows.ends.slice(0, 0, -1));

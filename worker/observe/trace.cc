@@ -50,7 +50,7 @@ Part PartOf(const std::string& name) {
   return has({"nvjet", "gemm", "cutlass", "cublas", "aten::addmm", "aten::mm"}) ? kMatmul : kOther;
 }
 
-std::string Split(const std::vector<Interval>& work, int steps) {
+std::string Split(const std::vector<Interval>& work, int64_t steps) {
   std::vector<std::tuple<double, Part, int>> edges;
   for (const Interval& interval : work) {
     edges.emplace_back(interval.begin_ms, PartOf(interval.name), 1);
@@ -83,7 +83,7 @@ std::string ShortName(std::string name) {
   return name.substr(0, std::min<size_t>(name.find('('), 90));
 }
 
-std::string Top(std::string_view title, const std::vector<Interval>& work, int steps) {
+std::string Top(std::string_view title, const std::vector<Interval>& work, int64_t steps) {
   if (work.empty()) return "";
   std::map<std::string, std::pair<double, double>> totals;
   for (const Interval& interval : work) {
@@ -110,7 +110,7 @@ Trace::Trace(bool gpu, bool with_stack) : gpu_(gpu), with_stack_(with_stack) {
 
 void Trace::Start() { profiler::enableProfiler(Config(with_stack_), Activities(gpu_)); }
 
-void Trace::Finish(const fs::path& folder, int rank, int steps) {
+std::string Trace::Finish(const fs::path& file, int64_t steps) {
   const std::unique_ptr<profiler::ProfilerResult> result = profiler::disableProfiler();
   std::vector<Interval> kernels;
   std::vector<Interval> operators;
@@ -123,15 +123,12 @@ void Trace::Finish(const fs::path& folder, int rank, int steps) {
     if (interval.name.starts_with("aten::") || interval.name.starts_with("gloo:"))
       operators.push_back(interval);
   }
-  const std::string table = Split(gpu_ ? kernels : operators, steps) +
-                            Top("kernel", kernels, steps) +
-                            Top("operator, with what it calls, on the host", operators, steps);
-  fs::create_directories(folder);
-  const fs::path file = folder / fmt::format("rank-{}.trace.json", rank);
-  result->save(file.string());
-  Sync(file);
-  WriteFileAtomically(folder / fmt::format("rank-{}.txt", rank), table);
-  if (rank == 0) WriteFileAtomically(folder / "summary.txt", table);
+  if (!file.empty()) {
+    result->save(file.string());
+    Sync(file);
+  }
+  return Split(gpu_ ? kernels : operators, steps) + Top("kernel", kernels, steps) +
+         Top("operator, with what it calls, on the host", operators, steps);
 }
 
 }  // namespace ft::observe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 namespace ft::observe {
 
@@ -12,9 +13,9 @@ class Trace {
 
   void Start();
 
-  // Writes `rank-N.trace.json` in Chrome's format and `rank-N.txt`, which has the time's split and
-  // the top kernels and operators, per step. Rank 0's table is also `summary.txt`.
-  void Finish(const std::filesystem::path& folder, int rank, int steps);
+  // Writes `file` in Chrome's format, unless it is empty. Returns a table of the time's split and
+  // the top kernels and operators, for one of the `steps` steps.
+  std::string Finish(const std::filesystem::path& file, int64_t steps);
 
  private:
   bool gpu_;

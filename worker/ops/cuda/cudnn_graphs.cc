@@ -6,6 +6,17 @@
 #include <map>
 #include <stdexcept>
 
+// Only the frontend's opt-in engines call the driver. Linking it would keep the trainer from starting
+// on a machine with no GPU.
+#pragma weak cuDeviceGet
+#pragma weak cuGetErrorString
+#pragma weak cuKernelSetAttribute
+#pragma weak cuLaunchKernel
+#pragma weak cuLibraryGetKernel
+#pragma weak cuLibraryLoadData
+#pragma weak cuLibraryUnload
+#pragma weak cuTensorMapEncodeTiled
+
 namespace ft::ops::cudnn {
 namespace {
 

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <compare>
+#include <span>
+#include <vector>
+
+#include "worker/model/batch.h"
+#include "worker/plan/cost_model.h"
+#include "worker/train/job.h"
+
+namespace ft::train {
+
+using at::Tensor;
+
+// A micro-batch's sizes, filler included.
+struct BatchShape {
+  int64_t tokens = 0;
+  int64_t predictions = 0;
+  int64_t rows = 0;
+
+  auto operator<=>(const BatchShape&) const = default;
+};
+
+// A micro-batch on the host: all of its arrays in one buffer, for one copy.
+struct PackedBatch {
+  BatchShape shape;
+  Tensor buffer;
+  std::vector<int32_t> bounds;
+  // Its rows, as indices into the TokenRows.
+  std::vector<int64_t> rows;
+};
+
+// The sizes of a step, or of an evaluation, over all ranks.
+struct StepSize {
+  int64_t tokens = 0;
+  int64_t predictions = 0;
+  // What the loss is the mean over: predictions, or preference pairs.
+  int64_t terms = 0;
+  double flops = 0;
+
+  void operator+=(const StepSize& other);
+};
+
+struct PackedStep {
+  StepSize size;
+  std::vector<PackedBatch> batches;
+};
+
+// Some rows of a dataset, to be taken together.
+struct RowSet {
+  const data::TokenRows& source;
+  std::span<const int64_t> rows;
+  // By row of the source, for DPO.
+  std::span<const float> reference;
+  // Seeds dropout.
+  int64_t step = 0;
+};
+
+// Makes this rank's micro-batches of a step.
+class Batcher {
+ public:
+  Batcher(const Job& job, const plan::Plan& plan, ops::Device& device, int ranks, int rank);
+
+  // With `padded`, sizes are rounded up to one of a few, so that graphs can be reused.
+  PackedStep Pack(const RowSet& set, bool padded) const;
+
+  // `buffer` is the batch's, on the device.
+  model::Batch View(const PackedBatch& batch, const Tensor& buffer) const;
+
+ private:
+  // A row without the tokens after its last prediction, which change nothing.
+  struct Row {
+    int64_t index_in_step;
+    int64_t tokens;
+    int64_t predictions;
+  };
+
+  Row Measure(const RowSet& set, int64_t index) const;
+  BatchShape ShapeOf(const std::vector<Row>& rows, bool padded) const;
+  PackedBatch Fill(const RowSet& set, const std::vector<Row>& rows, const BatchShape& shape,
+                   float weight) const;
+
+  const Job& job_;
+  ops::Device& device_;
+  plan::FlopCounter flops_;
+  int ranks_;
+  int rank_;
+  int64_t micro_batch_tokens_;
+  int64_t most_tokens_;
+  // Attention is planned for this many rows, or for twice or four times as many.
+  int64_t usual_rows_ = 1;
+};
+
+}  // namespace ft::train

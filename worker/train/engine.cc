@@ -1,0 +1,218 @@
+#include "worker/train/engine.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/from_blob.h>
+
+#include <cstddef>
+
+#include "worker/observe/span.h"
+#include "worker/persist/load.h"
+#include "worker/train/dpo.h"
+
+namespace ft::train {
+namespace {
+
+using kernels::StepRecord;
+
+// Each graph holds a little memory of its own.
+constexpr size_t kMostGraphs = 256;
+
+constexpr int64_t kRecordFields = sizeof(StepRecord) / sizeof(double);
+
+int64_t FieldIndex(double StepRecord::* field) {
+  const StepRecord record;
+  return &(record.*field) - &record.loss;
+}
+
+Tensor Field(const Tensor& record, double StepRecord::* field) { return record[FieldIndex(field)]; }
+
+// The fields that are summed over micro-batches and ranks.
+Tensor Sums(const Tensor& record) {
+  return record.slice(0, 0, FieldIndex(&StepRecord::squares) + 1);
+}
+
+Tensor AsTensor(StepRecord& record) { return at::from_blob(&record, {kRecordFields}, at::kDouble); }
+
+}  // namespace
+
+Engine::Engine(const Job& job, plan::Plan plan, ops::Device& device, weights::World& world)
+    : job_(job),
+      plan_(std::move(plan)),
+      device_(device),
+      world_(world),
+      store_(job.layout.units, plan_.storage, device, world),
+      gradients_(job.layout.units, plan_.storage, device, world),
+      decoder_(job.layout, plan_.keep, job.workload.longest_item, device, store_, gradients_),
+      optimizer_(job.spec, job.layout, store_, device),
+      batcher_(job, plan_, device, world.size(), world.rank()),
+      record_(device.Empty({kRecordFields}, at::kDouble)) {
+  WriteRecord({.loss_scale = optimizer_.scales_loss() ? kernels::kInitialLossScale : 1});
+}
+
+void Engine::Initialize(bool trained_too, const ProgressReporter& progress) {
+  const persist::Origin origin = {
+      .base = job_.base_weights ? &*job_.base_weights : nullptr,
+      .adapter = job_.adapter_weights ? &*job_.adapter_weights : nullptr,
+      .seed = static_cast<uint64_t>(job_.spec.train().seed())};
+  const persist::TrainedState trained = optimizer_.Weights();
+  persist::Loader(job_.layout, device_, job_.threads, progress)
+      .Initialize(origin, store_, trained_too ? &trained : nullptr);
+  optimizer_.Publish();
+}
+
+StepRecord Engine::ReadRecord() const {
+  StepRecord record;
+  AsTensor(record).copy_(record_);
+  return record;
+}
+
+void Engine::WriteRecord(const StepRecord& record) {
+  StepRecord copy = record;
+  record_.copy_(AsTensor(copy));
+}
+
+std::vector<model::Batch> Engine::Upload(const PackedStep& packed) const {
+  std::vector<model::Batch> batches;
+  batches.reserve(packed.batches.size());
+  for (const PackedBatch& batch : packed.batches) {
+    batches.push_back(
+        batcher_.View(batch, batch.buffer.to(device_.place(), at::kInt, /*non_blocking=*/true)));
+  }
+  return batches;
+}
+
+void Engine::StartRecord(int64_t step, double learning_rate) {
+  const int64_t fields = FieldIndex(&StepRecord::learning_rate) + 1;
+  const StepRecord fresh = {.step = static_cast<double>(step), .learning_rate = learning_rate};
+  const Tensor staged = device_.Staging(fields, at::kDouble);
+  std::memcpy(staged.data_ptr(), &fresh, staged.nbytes());
+  record_.slice(0, 0, fields).copy_(staged, /*non_blocking=*/true);
+}
+
+void Engine::Tally(const model::Batch& batch, const Tensor& scores, const Tensor& record) const {
+  const Tensor sums = scores.sum(0, /*keepdim=*/false, at::kDouble);
+  if (job_.dataset.paired) {
+    const Tensor margins = RewardMargins(batch, scores, job_.spec.dpo().beta());
+    sums[0].copy_(PreferenceLosses(margins).sum());
+    Field(record, &StepRecord::reward_margin).add_(margins.sum());
+    Field(record, &StepRecord::reward_wins).add_(margins.gt(0).sum());
+  }
+  // The scores are in the order of the record's first fields.
+  record.slice(0, 0, sums.size(0)).add_(sums);
+}
+
+// The balance loss is linear in the router's probabilities once the whole step's counts are known.
+void Engine::Balance(model::RoutingTally& routing, const StepSize& size) {
+  const hub::ModelConfig& config = job_.layout.config;
+  const Tensor counts = std::exchange(routing.counts, {});
+  world_.All().Sum(counts);
+  const Tensor busiest = counts.amax(1) / counts.mean(1).clamp_min_(1e-9);
+  Field(record_, &StepRecord::expert_load).copy_(busiest.max());
+  if (config.experts.balance_coefficient == 0) return;
+  const double routed =
+      1.0 * size.tokens * std::ranges::count(config.layers, true, &hub::LayerConfig::sparse);
+  const Tensor slopes = counts.sum(0) * (config.experts.balance_coefficient * config.experts.count /
+                                         (routed * routed));
+  Field(record_, &StepRecord::loss).add_((slopes * routing.probability_sums).sum() * size.terms);
+  routing.probability_sums.reset();
+  routing.d_probabilities = slopes * Field(record_, &StepRecord::loss_scale);
+}
+
+void Engine::Accumulate(const std::vector<model::Batch>& batches, const StepSize& size) {
+  const hub::ModelConfig& config = job_.layout.config;
+  const bool balances = config.experts.balance_coefficient > 0;
+  model::RoutingTally routing;
+  if (config.experts.count > 0) {
+    routing.counts =
+        device_.Empty({std::ssize(config.layers), config.experts.count}, at::kFloat).zero_();
+    if (balances) routing.probability_sums = routing.counts[0].clone();
+  }
+  if (balances && batches.size() > 1) {
+    for (const model::Batch& batch : batches) decoder_.Route(batch, routing);
+    Balance(routing, size);
+  }
+
+  gradients_.BeginStep(std::ssize(batches));
+  for (const model::Batch& batch : batches) {
+    model::Activations activations = decoder_.Forward(batch, routing);
+    if (routing.counts.defined() && gradients_.last_micro_batch()) Balance(routing, size);
+    model::HeadOptions head = {.chunk = plan_.logit_chunk,
+                               .loss_scale = Field(record_, &StepRecord::loss_scale)};
+    if (job_.dataset.paired) {
+      head.weigher = [&](const Tensor& scores) {
+        return PreferenceWeights(batch, scores, job_.spec.dpo().beta());
+      };
+    }
+    Tally(batch, decoder_.Backward(batch, std::move(activations), routing, head), record_);
+  }
+  Field(record_, &StepRecord::squares).add_(gradients_.FinishStep());
+  world_.All().Sum(Sums(record_));
+}
+
+Gradients Engine::ComputeGradients(const PackedStep& packed) {
+  StartRecord(1, 0);
+  Accumulate(Upload(packed), packed.size);
+  const StepRecord record = ReadRecord();
+  Gradients gradients = {.loss = record.loss / packed.size.terms};
+  for (weights::UnitId unit = 0; unit <= job_.layout.last_unit(); ++unit) {
+    const Tensor& gradient = gradients.units.emplace_back(gradients_.Take(unit));
+    if (gradient.defined() && optimizer_.scales_loss()) gradient.div_(record.loss_scale);
+  }
+  return gradients;
+}
+
+std::vector<Tensor> Engine::ChosenExperts(const model::Batch& batch) {
+  std::vector<Tensor> chosen(job_.layout.blocks.size());
+  decoder_.Route(batch, {.chosen = &chosen});
+  return chosen;
+}
+
+void Engine::Train(const PackedStep& packed, int64_t step, double learning_rate) {
+  const observe::Span span("step", static_cast<int>(step));
+  StartRecord(step, learning_rate);
+  const auto run = [&](const std::vector<model::Batch>& batches) {
+    Accumulate(batches, packed.size);
+    optimizer_.Update(record_, gradients_);
+  };
+  const PackedBatch& batch = packed.batches[0];
+  const auto graph = graphs_.find(batch.shape);
+  // A shape's first step runs plainly, so that the libraries plan for it outside the capture.
+  if (graph == graphs_.end()) {
+    run(Upload(packed));
+    if (plan_.graphs && graphs_.size() < kMostGraphs) graphs_[batch.shape] = {};
+    return;
+  }
+  auto& [buffer, replay] = graph->second;
+  if (!replay) {
+    buffer = device_.Empty(batch.buffer.sizes(), at::kInt);
+    replay = device_.Capture([&, &buffer = buffer] { run({batcher_.View(batch, buffer)}); });
+  }
+  buffer.copy_(batch.buffer, /*non_blocking=*/true);
+  replay();
+}
+
+StepSize Engine::Evaluate(const RowSet& set, StepRecord& sums) {
+  const PackedStep packed = batcher_.Pack(set, /*padded=*/false);
+  const Tensor record = record_.new_zeros({kRecordFields});
+  for (const model::Batch& batch : Upload(packed)) {
+    Tally(batch, decoder_.Score(batch, {.chunk = plan_.logit_chunk}), record);
+  }
+  world_.All().Sum(record);
+  AsTensor(sums).add_(record.cpu());
+  return packed.size;
+}
+
+void Engine::ScoreRows(const RowSet& set, std::span<float> log_probabilities) {
+  const PackedStep packed = batcher_.Pack(set, /*padded=*/false);
+  const std::vector<model::Batch> batches = Upload(packed);
+  for (size_t i = 0; i < batches.size(); ++i) {
+    const Tensor by_row =
+        RowLogProbabilities(batches[i], decoder_.Score(batches[i], {.chunk = plan_.logit_chunk}))
+            .cpu();
+    for (int64_t row = 0; row < batches[i].real_rows; ++row) {
+      log_probabilities[packed.batches[i].rows[row]] = by_row.const_data_ptr<float>()[row];
+    }
+  }
+}
+
+}  // namespace ft::train

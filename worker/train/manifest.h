@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "common/files.h"
+
+namespace ft::train {
+
+// Where a job stands after a step, beside its tensors. The data's position, the schedule and all
+// randomness follow from `step`.
+struct Progress {
+  int64_t step = 0;
+  int64_t tokens = 0;
+  double seconds = 0;
+  double loss = 0;
+
+  // The optimizer's.
+  double updates = 0;
+  double loss_scale = 1;
+  double steps_since_overflow = 0;
+
+  std::optional<double> eval_loss;
+  std::optional<double> best_eval_loss;
+  int64_t best_step = 0;
+  int64_t evaluations_since_best = 0;
+};
+
+// A checkpoint's manifest.json. It is written last, so a folder without one is no checkpoint.
+struct Manifest {
+  Progress progress;
+  // How many ranks wrote it, and its best weights. Any number can read it.
+  int ranks = 1;
+  int best_ranks = 1;
+  // Hashes of what must not have changed: the keys that shape the result, and the base model.
+  std::string job_hash;
+  std::string model_hash;
+};
+
+inline constexpr std::string_view kManifestFile = "manifest.json";
+
+void WriteManifest(const Manifest& manifest, const fs::path& folder);
+
+// Throws UsageError for a format from a later release, and InputError for a damaged file.
+Manifest ReadManifest(const fs::path& folder);
+
+}  // namespace ft::train

@@ -1,0 +1,251 @@
+#include "worker/train/trainer.h"
+
+#include <ATen/ops/from_blob.h>
+#include <spdlog/spdlog.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "common/errors.h"
+#include "worker/observe/span.h"
+
+namespace ft::train {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// An evaluation waits for the device once in this many micro-batches.
+constexpr int64_t kEvalPassesAtOnce = 8;
+
+// Every rank plans for the smallest device, so that all plan alike.
+plan::Plan PlanAndAnnounce(Supervisor& supervisor, const Job& job, ops::Device& device,
+                           weights::World& world, v1::PlanEvent& event) {
+  plan::Machine machine = job.MachineWith(device.FreeBytes(), world.size());
+  const std::vector<int64_t> least = world.Max({-machine.memory_bytes, -machine.host_bytes});
+  machine.memory_bytes = -least[0];
+  machine.host_bytes = -least[1];
+  plan::Plan plan = plan::MakePlan(job.spec, job.layout, job.workload, machine);
+  if (job.spec.resources().has_memory_limit())
+    device.LimitMemory(job.spec.resources().memory_limit());
+  supervisor.Pin(job.pins);
+  event = AnnouncePlan(supervisor, job, plan, machine);
+  return plan;
+}
+
+}  // namespace
+
+Trainer::Trainer(Supervisor& supervisor, const Job& job, ops::Device& device, weights::World& world)
+    : supervisor_(supervisor),
+      job_(job),
+      device_(device),
+      world_(world),
+      observer_(supervisor, job, device, world),
+      engine_(job, PlanAndAnnounce(supervisor, job, device, world, plan_event_), device, world),
+      checkpoints_(supervisor, job, engine_, device, world),
+      monitor_(supervisor, job, device, engine_.plan().storage.compute_type, world.size()),
+      schedule_(job.MakeSchedule()) {}
+
+void Trainer::Start() {
+  if (world_.rank() == 0) checkpoints_.CheckSpace(plan_event_.estimated_seconds());
+  if (job_.dataset.paired) {
+    reference_ = {std::vector<float>(job_.dataset.train.size()),
+                  std::vector<float>(job_.dataset.eval.size())};
+  }
+  const std::optional<Progress> resumed = checkpoints_.Resume(reference_);
+  engine_.Initialize(/*trained_too=*/!resumed, supervisor_.progress());
+  device_.BeginSteps();
+  if (resumed) {
+    progress_ = *resumed;
+  } else {
+    if (job_.dataset.paired) ScoreReference();
+    if (job_.dataset.eval.size() > 0) Evaluate();
+  }
+  observer_.AfterStep(progress_.step, plan_event_);
+  last_checkpoint_ = Clock::now();
+}
+
+// The reference is the model as it starts. It scores the rows in the batches that training will
+// first see them in, so that it rounds alike.
+void Trainer::ScoreReference() {
+  const ProgressReporter progress = supervisor_.progress();
+  int64_t rows = 0;
+  for (int64_t step = 1; step <= schedule_.steps(); ++step) {
+    const data::StepRows batch = schedule_.Step(step);
+    if (batch.epoch > 1) break;
+    engine_.ScoreRows({.source = job_.dataset.train, .rows = batch.rows}, reference_.train);
+    for (const int64_t row : batch.rows) rows += job_.dataset.train.Length(row) * sizeof(int32_t);
+    progress("scoring with the reference model", rows,
+             job_.dataset.counts.tokens() * sizeof(int32_t));
+  }
+  ForEachEvalSet([&](RowSet set) {
+    set.reference = {};
+    engine_.ScoreRows(set, reference_.eval);
+  });
+  for (std::vector<float>* scores : {&reference_.train, &reference_.eval}) {
+    if (scores->empty()) continue;
+    const Tensor on_host = at::from_blob(scores->data(), {std::ssize(*scores)}, at::kFloat);
+    const Tensor on_device = on_host.to(device_.place());
+    world_.All().Sum(on_device);
+    on_host.copy_(on_device);
+  }
+}
+
+void Trainer::ForEachEvalSet(const std::function<void(const RowSet&)>& visit) const {
+  const data::TokenRows& source = job_.dataset.eval;
+  const int64_t most = engine_.plan().micro_batch_tokens * world_.size() * kEvalPassesAtOnce;
+  std::vector<int64_t> rows;
+  int64_t tokens = 0;
+  for (int64_t row = 0; row < source.size(); ++row) {
+    rows.push_back(row);
+    tokens += source.Length(row);
+    const bool inside_pair = job_.dataset.paired && row % 2 == 0;
+    if (inside_pair || (tokens < most && row + 1 < source.size())) continue;
+    visit({.source = source, .rows = rows, .reference = reference_.eval});
+    rows.clear();
+    tokens = 0;
+  }
+}
+
+void Trainer::Evaluate() {
+  const observe::Span span("evaluation");
+  kernels::StepRecord sums;
+  StepSize size;
+  ForEachEvalSet([&](const RowSet& set) { size += engine_.Evaluate(set, sums); });
+  const double loss = sums.loss / size.terms;
+  if (!std::isfinite(loss)) {
+    throw InputError(
+        "step {}: the evaluation loss is not finite; {}", progress_.step,
+        progress_.step == 0 ? "check the model's files" : "try a lower optimizer.learning_rate");
+  }
+  v1::Event event;
+  v1::EvalEvent& eval = *event.mutable_eval();
+  eval.set_step(progress_.step);
+  eval.set_loss(loss);
+  eval.set_token_accuracy(sums.correct / size.predictions);
+  if (job_.dataset.paired) {
+    eval.set_reward_margin(sums.reward_margin / size.terms);
+    eval.set_reward_accuracy(sums.reward_wins / size.terms);
+  }
+  supervisor_.Emit(std::move(event));
+
+  progress_.eval_loss = loss;
+  ++progress_.evaluations_since_best;
+  if (progress_.best_eval_loss && loss >= *progress_.best_eval_loss) return;
+  progress_.best_eval_loss = loss;
+  progress_.best_step = progress_.step;
+  progress_.evaluations_since_best = 0;
+  if (job_.spec.eval().has_patience()) checkpoints_.KeepBest(progress_.step);
+}
+
+bool Trainer::Finished() const {
+  const v1::EvalSpec& eval = job_.spec.eval();
+  return progress_.step == schedule_.steps() ||
+         (eval.has_patience() && progress_.evaluations_since_best >= eval.patience());
+}
+
+// Returns whether the step ends an epoch.
+bool Trainer::Step() {
+  const int64_t step = ++progress_.step;
+  monitor_.BeginStep();
+  const Clock::time_point began = Clock::now();
+  std::optional<observe::Span> span(std::in_place, "data");
+  const data::StepRows rows = schedule_.Step(step);
+  const PackedStep packed = engine_.PackForTraining({.source = job_.dataset.train,
+                                                     .rows = rows.rows,
+                                                     .reference = reference_.train,
+                                                     .step = step});
+  span.reset();
+  const double data_seconds = std::chrono::duration<double>(Clock::now() - began).count();
+  engine_.Train(packed, step, LearningRate(job_.spec.optimizer(), step, schedule_.steps()));
+  monitor_.EndStep({step, rows.epoch, packed.size, data_seconds}, engine_.record());
+  return rows.ends_epoch;
+}
+
+Trainer::Wishes Trainer::Agree() {
+  const std::chrono::duration<double, std::ratio<60>> minutes = Clock::now() - last_checkpoint_;
+  const std::vector<int64_t> any = world_.Max({
+      supervisor_.TakeRequest(v1::TrainerCommand::STOP),
+      minutes.count() >= job_.spec.checkpoint().every_minutes(),
+      supervisor_.TakeRequest(v1::TrainerCommand::TRACE),
+      supervisor_.TakeRequest(v1::TrainerCommand::SNAPSHOT),
+      checkpoints_.writing() && !checkpoints_.written(),
+  });
+  return {any[0] != 0, any[1] != 0, any[2] != 0, any[3] != 0, any[4] != 0};
+}
+
+void Trainer::Checkpoint() {
+  const v1::SummaryEvent summary = Summary();
+  Progress progress = progress_;
+  progress.tokens = summary.tokens();
+  progress.seconds = summary.seconds();
+  progress.loss = summary.loss();
+  checkpoints_.Begin(progress, summary, reference_);
+  last_checkpoint_ = Clock::now();
+}
+
+// Returns whether the job goes on.
+bool Trainer::AfterStep(bool ends_epoch) {
+  const int64_t step = progress_.step;
+  const v1::JobSpec& spec = job_.spec;
+  const Wishes wishes = Agree();
+  if (!wishes.still_writing) checkpoints_.Commit();
+  if (wishes.trace) observer_.RequestTrace(step);
+  const bool evaluate =
+      job_.dataset.eval.size() > 0 &&
+      (Finished() ||
+       (spec.eval().has_every_steps() ? step % spec.eval().every_steps() == 0 : ends_epoch));
+  const bool checkpoint =
+      spec.export_() &&
+      (wishes.stop || (wishes.checkpoint && !wishes.still_writing) ||
+       (spec.checkpoint().has_every_steps() && step % spec.checkpoint().every_steps() == 0));
+  if (!(evaluate || checkpoint || wishes.stop || wishes.snapshot || observer_.Due(step)))
+    return true;
+
+  monitor_.Drain();
+  observer_.AfterStep(step, plan_event_);
+  if (wishes.snapshot) observer_.Snapshot(step, plan_event_, /*alone=*/false);
+  if (evaluate) Evaluate();
+  if (checkpoint && !Finished()) Checkpoint();
+  return !wishes.stop;
+}
+
+v1::SummaryEvent Trainer::Summary() const {
+  v1::SummaryEvent summary = monitor_.Summary();
+  if (summary.steps() == 0) summary.set_loss(progress_.loss);
+  summary.set_steps(progress_.step);
+  summary.set_tokens(summary.tokens() + progress_.tokens);
+  summary.set_seconds(summary.seconds() + progress_.seconds);
+  if (progress_.eval_loss) summary.set_eval_loss(*progress_.eval_loss);
+  return summary;
+}
+
+v1::Outcome::Kind Trainer::Run() {
+  try {
+    Start();
+    while (!Finished() && AfterStep(Step())) {
+    }
+    monitor_.Drain();
+  } catch (const c10::OutOfMemoryError&) {
+    observer_.Snapshot(progress_.step, plan_event_, /*alone=*/true);
+    throw;
+  }
+  checkpoints_.Commit();
+  if (!Finished()) return v1::Outcome::STOPPED;
+
+  v1::Event event;
+  v1::SummaryEvent& summary = *event.mutable_summary() = Summary();
+  const bool best = job_.spec.eval().has_patience();
+  if (best) {
+    summary.set_eval_loss(*progress_.best_eval_loss);
+    spdlog::log(progress_.best_step == 0 ? spdlog::level::warn : spdlog::level::info,
+                "the result has the weights of step {}, whose evaluation loss was the lowest",
+                progress_.best_step);
+  }
+  supervisor_.Emit(event);
+  if (job_.spec.export_())
+    checkpoints_.PublishResult(best, summary, best ? progress_.best_step : progress_.step);
+  world_.Barrier();
+  return v1::Outcome::SUCCEEDED;
+}
+
+}  // namespace ft::train
