@@ -18,7 +18,7 @@ Routing Route(const Pass& pass, const Tensor& x, const Tensor& router) {
 
   // Narrow keys make for fewer passes of the radix sort.
   const auto [sorted, order] =
-      routing.chosen.flatten().to(at::kShort).sort(/*stable=*/true, /*dim=*/0);
+      routing.chosen.flatten().to(at::kShort).sort(/*stable=*/std::optional(true), /*dim=*/0);
   const Tensor rows = at::arange(order.size(0), order.options().dtype(at::kInt));
   routing.rows_of_token = rows.scatter(0, order, rows).view_as(routing.chosen);
   routing.token_of_row = order.floor_divide(experts.per_token).to(at::kInt);
