@@ -49,6 +49,17 @@ def test_every_way_of_saving_gives_the_same_rows(data, name):
     assert data.prepare(data.write(name, SAVED[name])).texts == TEXTS
 
 
+def test_spaces_after_every_separator_are_not_part_of_the_cells(data):
+    assert data.prepare(data.write("typed.csv", "prompt, completion\n007, NA\n")).texts == TEXTS[:1]
+    with pytest.raises(Refused, match="typed.csv:2: a space stands before a cell's opening quote"):
+        data.prepare(data.write("typed.csv", 'prompt, completion\n007, "NA"\n'))
+
+
+def test_empty_rows_are_dropped_and_counted(data):
+    prepared = data.rows([{"text": ""}, {}, {"text": "a"}, {"text": None}])
+    assert words(prepared) == ["a"] and "3 rows dropped for being empty" in prepared.log
+
+
 def test_random_cells_survive_csv_and_json(data):
     rng = random.Random(0)
     pieces = [",", '"', "\n", " ", "\\", "]", "{", "é", "a" * 3000]

@@ -83,6 +83,8 @@ def test_unknown_columns_are_listed_with_the_line_to_write(data):
         ({"input_ids": [5, 320]}, r"input_ids\[1\] is 320, outside the model's vocabulary of 320"),
         ({"input_ids": [5, 6], "labels": [5, -1]}, r"labels\[1\] is -1"),
         ({"input_ids": [5, 6], "labels": [5]}, "labels has 1 entries and input_ids 2"),
+        ({"prompt": "q", "completion": "a", "label": False}, ".*KTO is not supported"),
+        (chat("<image>", "a", images=["cat.png"]), 'the row has "images"'),
         (7, "expected a row"),
     ],
 )

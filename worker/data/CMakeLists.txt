@@ -1,3 +1,6 @@
+# Lets the compiler inline the small functions that every byte goes through.
+add_compile_options(-fno-semantic-interposition)
+
 add_subdirectory(value)
 add_subdirectory(readers)
 add_subdirectory(tokenizer)

@@ -9,6 +9,8 @@ namespace ft::data {
 namespace {
 
 constexpr size_t kNowhere = std::string::npos;
+// Each costs a rendering of the chat so far.
+constexpr int kMostPrompts = 256;
 
 // What the template wrote after the last thing that it took from the chat.
 std::string TailOf(const Text& text) {
@@ -156,6 +158,10 @@ class ChatEncoder::ReplyFinder {
       const size_t shared = SharedStart(gap, known->second.tail);
       if (shared >= known->second.shared) return shared;
     }
+    if (++prompts_rendered_ > kMostPrompts) {
+      throw InputError("more than {} replies follow a message that is empty or left out",
+                       kMostPrompts);
+    }
     Prompt prompt;
     try {
       prompt.tail = TailOf(encoder_.template_.RenderPrompt(bound_, index).text);
@@ -203,6 +209,7 @@ class ChatEncoder::ReplyFinder {
   std::vector<size_t> first_runs_;
   // By the role that comes before.
   std::map<std::string, Prompt> prompts_;
+  int prompts_rendered_ = 0;
 };
 
 Tokens Label(const Encoding& encoding, std::span<const Range> ranges) {

@@ -65,6 +65,21 @@ bool IsNameOf(size_t field, std::string_view folded) {
   return !folded.empty() && std::find(names.begin(), names.end(), folded) != names.end();
 }
 
+// Rows that would fit a shape, and teach the wrong thing without the column that it ignores.
+void RefuseOtherTasks(const Value& row) {
+  for (const std::string_view media : {"image", "images", "audio", "audios", "video", "videos"}) {
+    if (!row[media].absent()) {
+      throw InputError(
+          "the row has {}, and only text can be trained on; to use its text alone, name that in "
+          "data.columns",
+          Quoted(media));
+    }
+  }
+  if (row["label"].is_bool() && !row["label"].truthy() && !row["text"].is_defined()) {
+    throw InputError("its \"label\" marks the reply as bad, and KTO is not supported");
+  }
+}
+
 // The columns of one row, as they are matched to fields.
 class Matcher {
  public:
@@ -248,6 +263,7 @@ bool Columns::IsKnown(std::string_view name) const {
 
 Fields Columns::Read(const Value& row) const {
   if (row.is_dict()) {
+    if (std::ranges::all_of(chosen_, &std::string::empty)) RefuseOtherTasks(row);
     const Matcher matcher(row.dict(), chosen_);
     return matcher.Take(matcher.ChooseShape());
   }

@@ -58,7 +58,9 @@ TextModel::TextModel(const DataRequest& request)
     template_ = files_.config["chat_template"];
     template_name_ = "the model's chat template";
   } else {
-    template_ = template_name_ == "chatml" ? template_name_ : ReadFile(template_name_);
+    const std::string source =
+        template_name_ == "chatml" ? template_name_ : ReadFile(template_name_);
+    template_ = source.substr(source.starts_with("\xEF\xBB\xBF") ? 3 : 0);
     if (template_.absent()) throw InputError("{}: the template is empty", template_name_);
   }
 }

@@ -48,7 +48,11 @@ class CsvReader : public RecordReader {
     FindHeader(is_column);
     if (stream_.window().empty()) return;
     const int64_t line = stream_.line();
-    for (const std::string& name : TakeRow().cells) {
+    const std::vector<std::string> header = TakeRow().cells;
+    spaced_ =
+        header.size() > 1 && std::all_of(header.begin() + 1, header.end(),
+                                         [](const auto& name) { return name.starts_with(' '); });
+    for (const std::string& name : header) {
       const bool repeated = std::find(names_.begin(), names_.end(), Value(name)) != names_.end();
       if ((repeated && is_column(name)) || names_.size() == kMaxColumns) {
         throw InputError("{}:{}: {}", stream_.name(), line,
@@ -69,7 +73,8 @@ class CsvReader : public RecordReader {
       if (!record.error.empty()) return record;
       Dict cells;
       for (size_t i = 0; i < row.cells.size(); ++i) {
-        cells.emplace_back(names_[i], std::move(row.cells[i]));
+        const bool padded = spaced_ && i > 0 && row.cells[i].starts_with(' ');
+        cells.emplace_back(names_[i], std::string_view(row.cells[i]).substr(padded ? 1 : 0));
       }
       record.value = std::move(cells);
       return record;
@@ -136,6 +141,10 @@ class CsvReader : public RecordReader {
       return "a cell goes on after its closing quote; quote the whole cell and double the quotes "
              "inside it";
     }
+    const auto quoted_late = [](const std::string& cell) { return cell.starts_with(" \""); };
+    if (spaced_ && std::any_of(row.cells.begin(), row.cells.end(), quoted_late)) {
+      return "a space stands before a cell's opening quote; remove the spaces after the separators";
+    }
     if (row.cells.size() != names_.size()) {
       return fmt::format(
           "the row has {} cells and the header {}; a cell that holds {} or a line "
@@ -150,6 +159,8 @@ class CsvReader : public RecordReader {
 
   TextStream stream_;
   char delimiter_ = ',';
+  // Whether the file was typed with a space after each delimiter.
+  bool spaced_ = false;
   List names_;
   std::string remark_;
 };

@@ -104,7 +104,7 @@ std::string Bpe::Bytes(int32_t id) const {
     return {static_cast<char>(byte - byte_ids_.begin())};
   }
   for (size_t at = 0; (at = text.find(kSpaceMark, at)) != text.npos;) {
-    text.replace(at, kSpaceMark.size(), " ");
+    text.replace(at, kSpaceMark.size(), 1, ' ');
   }
   return text;
 }

@@ -1,0 +1,15 @@
+# run.sh builds these as libFuzzer programs. An ordinary build only checks that they compile.
+function(ft_fuzzer name)
+  if(FT_SANITIZE MATCHES fuzzer)
+    add_executable(fuzz_${name})
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT)
+  endif()
+  ft_configure(fuzz_${name} SOURCES ${name}.cc DEPS ${ARGN})
+endfunction()
+
+ft_fuzzer(readers ft_data_readers)
+ft_fuzzer(safetensors ft_hub)
+ft_fuzzer(template ft_jinja)
+ft_fuzzer(tokenizer ft_tokenizer)
