@@ -40,6 +40,11 @@ def test_the_shape_that_was_found_is_reported(data):
     ) in prepared.log
 
 
+def test_a_completion_that_is_json_stays_text(data):
+    completion = '[{"role": "engineer", "from": 2019}]'
+    assert data.rows([{"prompt": "q", "completion": completion}]).texts == [chatml("q", completion)]
+
+
 def test_replies_in_a_prompt_are_context_and_alpacas_history_is_trained(data):
     rows = [{"prompt": [USER, OTHER, USER], "completion": "a"}]
     rows += [{"instruction": "q", "output": "a", "history": [["q", "b"]]}]
@@ -85,6 +90,7 @@ def test_unknown_columns_are_listed_with_the_line_to_write(data):
         ({"input_ids": [5, 6], "labels": [5]}, "labels has 1 entries and input_ids 2"),
         ({"prompt": "q", "completion": "a", "label": False}, ".*KTO is not supported"),
         (chat("<image>", "a", images=["cat.png"]), 'the row has "images"'),
+        ({"data": [{"text": "a"}]}, '.* if "data" holds the rows'),
         (7, "expected a row"),
     ],
 )

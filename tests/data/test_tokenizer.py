@@ -170,6 +170,14 @@ def test_a_larger_tokenizer_grows_a_random_model_and_is_refused_by_a_trained_one
         data.rows([{"text": "a"}], spec, vocab_size=100)
 
 
+def test_characters_that_have_no_token_are_reported(data):
+    folder = shutil.copytree(data.model, data.folder / "tokenizer")
+    definition = folder / "tokenizer.json"
+    definition.write_text(definition.read_text().replace('"#":', '"中":'))
+    prepared = data.rows([{"text": text} for text in ("a#", "b", "a#")], {"tokenizer": folder})
+    assert "2 rows with characters that the tokenizer has no token for" in prepared.log
+
+
 def test_a_very_long_word_is_encoded(data):
     texts = ["ab" * 200_000, " " * 400_000]
     theirs = Tokenizer.from_file(str(data.model / "tokenizer.json")).encode_batch(texts)

@@ -3,14 +3,11 @@
 #include <algorithm>
 
 #include "common/errors.h"
+#include "worker/data/readers/reader.h"
 #include "worker/data/value/utf8.h"
 
 namespace ft::data {
 namespace {
-
-bool LooksLikeMessage(const Value& item) {
-  return item["role"].is_defined() || item["from"].is_defined();
-}
 
 // Text becomes one turn of `role`. A table's cell may hold a list of messages as JSON.
 std::vector<Message> TurnsOf(const Value& cell, const char* role, std::string_view what) {

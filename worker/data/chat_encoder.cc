@@ -35,13 +35,7 @@ int64_t CountVisible(std::string_view text) {
   return std::count_if(text.begin(), text.end(), [](uint8_t byte) { return byte > ' '; });
 }
 
-void AddOnce(std::vector<std::string>& warnings, std::string warning) {
-  if (std::find(warnings.begin(), warnings.end(), warning) == warnings.end()) {
-    warnings.push_back(std::move(warning));
-  }
-}
-
-void ReportLeftOut(const Chat& chat, const Text& text, std::vector<std::string>& warnings) {
+void ReportLeftOut(const Chat& chat, const Text& text, Document& document) {
   using Part = Origin::Part;
   // By Origin::Code, shifted to start at the tools.
   const int first_code = Origin{Origin::kTools}.Code();
@@ -55,7 +49,7 @@ void ReportLeftOut(const Chat& chat, const Text& text, std::vector<std::string>&
     constexpr int64_t kRewritten = std::string_view("<think></think>").size();
     const int64_t count = kept[origin.Code() - first_code];
     if (given > 0 && (count == 0 || count + kRewritten < given)) {
-      AddOnce(warnings, fmt::format("with {} that the chat template leaves out", what));
+      document.Warn(fmt::format("with {} that the chat template leaves out", what));
     }
   };
   check({Origin::kTools}, !chat.tools.empty(), "tool definitions");
@@ -212,8 +206,10 @@ class ChatEncoder::ReplyFinder {
   int prompts_rendered_ = 0;
 };
 
-Tokens Label(const Encoding& encoding, std::span<const Range> ranges) {
-  Tokens tokens{encoding.ids, std::vector<int32_t>(encoding.ids.size(), kUnsupervised)};
+void AddRow(const Encoding& encoding, std::span<const Range> ranges, Document& document) {
+  if (encoding.lossy) document.Warn("with characters that the tokenizer has no token for");
+  Tokens& tokens = document.rows.emplace_back(
+      Tokens{encoding.ids, std::vector<int32_t>(encoding.ids.size(), kUnsupervised)});
   for (const Range& range : ranges) {
     size_t i = std::lower_bound(encoding.ends.begin(), encoding.ends.end(), range.begin) -
                encoding.ends.begin();
@@ -221,7 +217,6 @@ Tokens Label(const Encoding& encoding, std::span<const Range> ranges) {
       if (encoding.RangeOf(i).end > range.begin) tokens.labels[i] = tokens.ids[i];
     }
   }
-  return tokens;
 }
 
 ChatEncoder::ChatEncoder(const DataRequest& request, TextModel& model, TokenizerSession& session,
@@ -277,14 +272,14 @@ void ChatEncoder::Encode(const Chat& chat, Document& document) {
     if (token && (token->special || token->content == turn_end_)) {
       document.stop_tokens.push_back(token->id);
     } else {
-      AddOnce(document.warnings,
-              "with a reply that the chat template ends with no special token, so the model cannot "
-              "learn to stop");
+      document.Warn(
+          "with a reply that the chat template ends with no special token, so the model cannot "
+          "learn to stop");
     }
   }
-  document.rows.push_back(train_on_ == v1::DataSpec::ALL ? Tokens{encoding.ids, encoding.ids}
-                                                         : Label(encoding, ranges));
-  ReportLeftOut(chat, rendering.text, document.warnings);
+  if (train_on_ == v1::DataSpec::ALL) ranges = {{0, kNowhere}};
+  AddRow(encoding, ranges, document);
+  ReportLeftOut(chat, rendering.text, document);
   ListTemplateTokens(encoding, rendering.text, tokenizer_, document.template_tokens);
 }
 

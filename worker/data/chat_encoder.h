@@ -10,9 +10,9 @@
 
 namespace ft::data {
 
-// Supervises each token that has a byte in one of `ranges`, which are in order. So a token that
-// spans the end of a prompt belongs to the reply.
-Tokens Label(const Encoding& encoding, std::span<const Range> ranges);
+// Adds a row that supervises each token with a byte in one of `ranges`. So a token that spans the
+// end of a prompt belongs to the reply.
+void AddRow(const Encoding& encoding, std::span<const Range> ranges, Document& document);
 
 // Turns chats into tokens, and finds their replies in the template's output. A reply is what the
 // model would have to write: all that follows the generation prompt, through its stop token.

@@ -93,9 +93,9 @@ Dict ChatTemplate::Bind(const Chat& chat) const {
         {"role", message.role},
         {"content", no_content ? Value::Null() : Tagged(message.content, {index, Part::kContent})}};
     if (!message.reasoning.empty()) {
-      for (const char* key : {"reasoning_content", "thinking"}) {
-        entries.emplace_back(key, Tagged(message.reasoning, {index, Part::kReasoning}));
-      }
+      const Value reasoning = Tagged(message.reasoning, {index, Part::kReasoning});
+      for (const char* key : {"reasoning_content", "reasoning", "thinking"})
+        entries.emplace_back(key, reasoning);
     }
     if (!message.tool_calls.empty())
       entries.emplace_back("tool_calls", CallsOf(message, index, open_ids));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/errors.h"
+#include "worker/data/readers/reader.h"
 #include "worker/data/value/utf8.h"
 
 namespace ft::data {
@@ -218,7 +219,14 @@ class Matcher {
     const auto name = [&](Field field, const Cell& guess) {
       return Quoted((Find(field) ? *Find(field) : guess).first.str());
     };
-    const bool chat = row_.back().second.is_list();
+    const Value& last = row_.back().second;
+    const bool chat = last.is_list() && last.truthy() && LooksLikeMessage(last.list()[0]);
+    if (!chat && last.is_list() && last.truthy() && last.list()[0].is_dict()) {
+      throw InputError(
+          "cannot tell what to train on from the columns {}; if {} holds the rows, save that list "
+          "alone",
+          ListColumns(), Quoted(row_.back().first.str()));
+    }
     throw InputError(
         "cannot tell what to train on from the columns {}; say it as in data.columns: {{{}}}",
         ListColumns(),

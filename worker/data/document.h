@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -21,6 +22,12 @@ struct Tokens {
 
 // What one record becomes, before it is cut to length.
 struct Document {
+  void Warn(std::string warning) {
+    if (std::find(warnings.begin(), warnings.end(), warning) == warnings.end()) {
+      warnings.push_back(std::move(warning));
+    }
+  }
+
   int64_t line = 0;
   // If set, the record is broken and the rest is void.
   std::string error;

@@ -71,7 +71,7 @@ void Encoder::EncodeFields(const Fields& fields, Document& document) {
   if (fields.shape == Shape::kTokens) {
     const Tokens& row = document.rows.emplace_back(ReadTokenIds(fields, vocab_size_));
     if (std::count(row.labels.begin(), row.labels.end(), kUnsupervised) == std::ssize(row.labels)) {
-      document.warnings.emplace_back(
+      document.Warn(
           "with no label but -100; to train on every token, set data.columns: {labels: input_ids}");
     }
     return;
@@ -110,7 +110,8 @@ void Encoder::EncodeChat(const Chat& chat, Document& document) {
 
 void Encoder::EncodePlain(std::string_view text, size_t first_trained, Document& document) {
   const Range trained{first_trained, text.size()};
-  Tokens row = Label(session().Encode(text, /*continues=*/!document.starts), {&trained, 1});
+  AddRow(session().Encode(text, /*continues=*/!document.starts), {&trained, 1}, document);
+  Tokens& row = document.rows.back();
   // Text that was typed with its own BOS or EOS gets no second one.
   const std::vector<int32_t>& bos = model_.tokenizer().prefix();
   if (document.starts &&
@@ -126,7 +127,6 @@ void Encoder::EncodePlain(std::string_view text, size_t first_trained, Document&
       row.labels.push_back(eos);
     }
   }
-  document.rows.push_back(std::move(row));
 }
 
 void Encoder::CheckVocabulary(const Document& document) {

@@ -39,9 +39,10 @@ std::vector<fs::path> FilesOfFolder(const v1::DataSource& source, bool for_eval)
   std::vector<std::string> candidates;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
     const fs::path relative = entry.path().lexically_relative(folder);
-    if (!entry.is_regular_file() || IsHidden(relative) || relative == kCardName) continue;
+    const bool is_entered = entry.is_directory() && !entry.is_symlink();
+    if (is_entered || IsHidden(relative) || relative == kCardName) continue;
     unread.insert(relative);
-    if (IsDataFile(relative)) candidates.push_back(relative);
+    if (entry.is_regular_file() && IsDataFile(relative)) candidates.push_back(relative);
   }
   std::vector<fs::path> files;
   for (const std::string& file : SelectSplit(candidates, CardIn(folder), source, for_eval)) {

@@ -83,9 +83,7 @@ class JsonReader : public RecordReader {
   // Whether the opening bracket belongs to a row that is a bare list of messages.
   bool StartsWithMessage() {
     const size_t end = ValueEnd(1);
-    const Value first = TryParseJson(stream_.window().substr(1, end - 1));
-    return (first["role"].is_defined() && first["content"].is_defined()) ||
-           (first["from"].is_defined() && first["value"].is_defined());
+    return LooksLikeMessage(TryParseJson(stream_.window().substr(1, end - 1)));
   }
 
   // Steps over the comma before an element. False after the last one.

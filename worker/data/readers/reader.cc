@@ -5,6 +5,11 @@
 
 namespace ft::data {
 
+bool LooksLikeMessage(const Value& item) {
+  const auto has = [&](std::string_view key) { return item[key].is_defined(); };
+  return (has("role") && (has("content") || has("tool_calls"))) || (has("from") && has("value"));
+}
+
 Format FormatOf(const std::filesystem::path& path) {
   const std::string extension = FoldName(path.extension().string());
   if (extension == ".gz") return FormatOf(path.stem());

@@ -40,6 +40,9 @@ class RecordReader {
   virtual std::string remark() const { return {}; }
 };
 
+// Tells a turn of a chat from a row, or from JSON that is itself the text to train on.
+bool LooksLikeMessage(const Value& item);
+
 // Tells a table's header from a title above it.
 using ColumnTest = std::function<bool(std::string_view name)>;
 

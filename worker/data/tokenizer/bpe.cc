@@ -97,30 +97,38 @@ int32_t Bpe::Find(std::string_view spelling) const {
 
 std::string Bpe::Bytes(int32_t id) const {
   if (id >= size() || !spellings_[id].is_defined()) return {};
-  std::string text = spellings_[id].str();
+  const std::string& text = spellings_[id].str();
   if (byte_level_) return UnspellBytes(text).value_or(text);
   if (const auto* byte = std::find(byte_ids_.begin(), byte_ids_.end(), id);
       byte != byte_ids_.end()) {
     return {static_cast<char>(byte - byte_ids_.begin())};
   }
-  for (size_t at = 0; (at = text.find(kSpaceMark, at)) != text.npos;) {
-    text.replace(at, kSpaceMark.size(), 1, ' ');
+  std::string spaced;
+  for (size_t at = 0; at < text.size();) {
+    const bool is_mark = text.compare(at, kSpaceMark.size(), kSpaceMark) == 0;
+    spaced += is_mark ? ' ' : text[at];
+    at += is_mark ? kSpaceMark.size() : 1;
   }
-  return text;
+  return spaced;
 }
 
-void Bpe::Encode(std::string_view word, std::vector<Symbol>& symbols) const {
+bool Bpe::Encode(std::string_view word, std::vector<Symbol>& symbols) const {
   symbols.clear();
   if (ignore_merges_) {
     const int32_t id = byte_level_ ? Find(SpellBytes(word)) : Find(word);
-    if (id >= 0) return symbols.push_back({id, static_cast<uint32_t>(word.size())});
+    if (id >= 0) {
+      symbols.push_back({id, static_cast<uint32_t>(word.size())});
+      return true;
+    }
   }
-  Split(word, symbols);
+  const bool whole = Split(word, symbols);
   ApplyMerges(symbols);
+  return whole;
 }
 
 // As in tokenizers, a character with no token, no byte tokens and no unknown token is left out.
-void Bpe::Split(std::string_view word, std::vector<Symbol>& symbols) const {
+bool Bpe::Split(std::string_view word, std::vector<Symbol>& symbols) const {
+  bool whole = true;
   bool after_unknown = false;
   for (uint32_t begin = 0, end = 0; begin < word.size(); begin = end) {
     end = begin + (byte_level_ ? 1 : CharacterAt(word, begin).size);
@@ -132,12 +140,15 @@ void Bpe::Split(std::string_view word, std::vector<Symbol>& symbols) const {
     } else if (std::all_of(unit.begin(), unit.end(),
                            [&](uint8_t b) { return byte_ids_[b] >= 0; })) {
       for (const uint8_t byte : unit) symbols.push_back({byte_ids_[byte], ++begin});
-    } else if (unknown_id_ >= 0) {
+    } else {
+      whole = false;
+      if (unknown_id_ < 0) continue;
       if (fuses) symbols.pop_back();
       symbols.push_back({unknown_id_, end});
       after_unknown = true;
     }
   }
+  return whole;
 }
 
 // The lowest rank first, and of equals the leftmost. A heap keeps a long word at n log n.

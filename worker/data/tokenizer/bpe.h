@@ -27,8 +27,8 @@ class Bpe {
   // With `byte_level`, words are raw bytes and the vocabulary is in their printable spelling.
   Bpe(const Value& model, bool byte_level);
 
-  // Replaces the contents of `symbols`.
-  void Encode(std::string_view word, std::vector<Symbol>& symbols) const;
+  // Replaces the contents of `symbols`. False if some character has no token.
+  bool Encode(std::string_view word, std::vector<Symbol>& symbols) const;
 
   // -1 if the vocabulary lacks it.
   int32_t Find(std::string_view spelling) const;
@@ -42,7 +42,7 @@ class Bpe {
   void ReadMerges(const List& merges);
   // Where the pair is or would go.
   size_t SlotOf(int32_t left, int32_t right) const;
-  void Split(std::string_view word, std::vector<Symbol>& symbols) const;
+  bool Split(std::string_view word, std::vector<Symbol>& symbols) const;
   void ApplyMerges(std::vector<Symbol>& symbols) const;
 
   bool byte_level_;

@@ -112,6 +112,7 @@ const Encoding& TokenizerSession::Encode(std::string_view text, bool continues) 
   continues_ = continues;
   encoding_.ids.clear();
   encoding_.ends.clear();
+  encoding_.lossy = false;
   SplitAtTokens(tokenizer_.raw_tokens_, {text}, [&](Piece raw) {
     SplitAtTokens(tokenizer_.normalized_tokens_,
                   Normalize(tokenizer_.normalizer_, raw, continues, normalized_),
@@ -175,9 +176,10 @@ void TokenizerSession::EncodeWord(Piece word) {
       return;
     }
   }
-  tokenizer_.bpe_.Encode(text, symbols_);
+  const bool whole = tokenizer_.bpe_.Encode(text, symbols_);
+  encoding_.lossy |= !whole;
   for (const Bpe::Symbol& symbol : symbols_) Emit(symbol.id, word.Source(symbol.end));
-  if (!slot || symbols_.size() > slot->ids.size()) return;
+  if (!slot || !whole || symbols_.size() > slot->ids.size()) return;
   std::copy(text.begin(), text.end(), slot->bytes.begin());
   slot->size = text.size();
   slot->count = symbols_.size();

@@ -62,6 +62,8 @@ struct Encoding {
 
   std::vector<int32_t> ids;
   std::vector<uint32_t> ends;
+  // Whether some character was left out or became the unknown token.
+  bool lossy = false;
 };
 
 // One thread's use of a tokenizer: its buffers and its cache of words.
