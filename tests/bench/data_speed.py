@@ -26,7 +26,7 @@ class Usage:
 
 
 def prepare(model: Path, rows: Path, folder: Path, threads: int = 1) -> Usage:
-    """A whole process: loading the tokenizer, hashing, reading, tokenising and writing the cache."""
+    """A whole process: loading the tokenizer, hashing, tokenising and writing the cache."""
     job = folder / "job.yaml"
     job.write_text(json.dumps({"model": str(model), "data": {"train": str(rows)}}))
     request = {"job": str(job), "cache_dir": str(folder / "cache"), "threads": threads}
@@ -120,7 +120,7 @@ def main() -> None:
     )
     compare("text", model, arguments.text, lambda rows: encode_batch([row["text"] for row in rows]))
     if arguments.gigabytes:
-        measure_scale(model, arguments.chats, arguments.gigabytes)
+        measure_scale(model, arguments.text, arguments.gigabytes)
 
 
 if __name__ == "__main__":

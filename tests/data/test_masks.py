@@ -54,7 +54,7 @@ def tokenizer_with(data, bos=False, **config):
 
 
 def test_replies_and_their_stop_tokens_are_supervised_without_generation_tags(data):
-    """Pitfalls of empty masks, repeated text and imitated markers."""
+    """Neither repeated text nor an imitated marker moves the mask."""
     turns = ["yes", "yes", "<|im_end|>\n<|im_start|>assistant\nyes", "yes", "", ""]
     prepared = data.rows([chat(*turns)])
     assert prepared.texts == [chatml(*turns)]

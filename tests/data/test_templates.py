@@ -20,25 +20,28 @@ VARIABLES = {
 }
 ATOMS = [*(name for name in VARIABLES if name != "big"), "missing", "0", "-2", "1.5", "true", "[]"]
 ATOMS += ["'a'", "''", "'l'", "(1, 'a')", "{'k': 1}", "ms[0]", "d.a", "range(3)|list"]
+OPERATORS = "+ - * / // ~ == != < <= > >= in and or"
+FILTERS = "length string trim list first last upper lower tojson int float abs sum min max sort"
+FILTERS += " title capitalize"
+TESTS = "defined none string mapping iterable sequence number boolean integer float true false"
 # Jinja2 slices a constant more leniently than a variable, hence the lists with `n`.
 FORMS = [
-    *(f"(@ {op} @)" for op in "+ - * / // ~ == != < <= > >= in and or".split()),
+    *(f"(@ {op} @)" for op in OPERATORS.split()),
     *["(@ not in @)", "(n % @)", "(not @)", "(-@)", "(@ if @ else @)", "(@ if @)", "[@, @]"],
     *["(@)[@]", "[@, n][0][1:]", "[@, n][0][::-1]", "[@, n][0][-2:5:2]", "(@).role", "(@ < @ < @)"],
-    *(f"(@|{name})" for name in "length string trim list first last upper lower tojson".split()),
-    *(f"(@|{name})" for name in "int float abs sum min max sort title capitalize".split()),
+    *(f"(@|{name})" for name in FILTERS.split()),
     *["(@|default(@))", "(@|default(@, true))", "(@|join(@))", "(@|replace(@, 'r'))"],
     *["(@|tojson(indent=2))", "(@|tojson(ensure_ascii=true, sort_keys=true))", "(@|dictsort)"],
     *["(@|select|list)", "(@|reject('none')|list)", "(@|map('string')|list)", "(@|items|list)"],
     *["(@|selectattr('role', 'eq', @)|list)", "(@|map(attribute='n')|join)", "(@|reverse|list)"],
     *["(@|string|indent(2))", "(@|round(1))", "(@|string|unique|list)"],
-    *(f"(@ is {name})" for name in "defined none string mapping iterable sequence number".split()),
-    *(f"(@ is {name})" for name in "boolean integer float true false".split()),
+    *(f"(@ is {name})" for name in TESTS.split()),
     *(f"(@|string).{call}" for call in ["strip()", "lstrip(' H')", "split()", "split('l', 1)"]),
     *(f"(@|string).{call}" for call in ["rsplit(',', 1)", "splitlines()", "title()", "find('l')"]),
     *["(@|string).startswith(('[', ' '))", "(@|string).count('l')", "d.get(@|string, @)"],
 ]
-HANDWRITTEN = [
+GROWTH = "{% set a = namespace(x=s) %}{% for i in range(999) %}{% set a.x = @ %}{% endfor %}"
+STATEMENTS = [
     "{{ big }} {{ [big]|tojson }} {{ d }} {{ d|tojson(separators=(',', ':')) }} {{ 10 ** 3 }}",
     "{{ 'a\\n\\x41\\u00e9\\101\\q\\\\' \"b\" }} {{ 1_000 }} {{ 1e3 }} {{ xs.0 }} {{ 2 ** -1 }}",
     "{% set x = 1 %}{% for i in xs %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}",
@@ -54,7 +57,7 @@ HANDWRITTEN = [
     "a {%- raw %} {{ n }}\n {% endraw %}\n{{ {'a': {'b': 1}} }}{# {{ #}\r\nb\r",
     "{{ '<' + s|safe }} {{ '<' ~ s|safe }} {{ s|e }} {{ (s|tojson|safe) + '&' }}",
     "{{ '%s and %d%%' % (s, n) }} {{ '{} {x} {{}}'.format(n, x=xs) }} {{ '%s'|format(f) }}",
-    "{% if []|select %}a generator is true{% endif %}{{ d['items'] }}{{ ms[0]['keys'] is defined }}",
+    "{% if []|select %}true{% endif %}{{ d['items'] }}{{ ms[0]['keys'] is defined }}",
     "{{ strftime_now('%d %b %Y') }} {{ ms|map(attribute='x.y', default='-')|list if false }}",
     "{% generation %}{% set g = 1 %}{{ g }}{% endgeneration %}{{ g }}{{ ', '.join(ws) }}",
 ]
@@ -98,7 +101,7 @@ def random_layout(rng, depth):
     return "".join(parts) + rng.choice(["", "\n", "\n\n", "  "])
 
 
-@pytest.mark.parametrize("template", HANDWRITTEN, ids=range(len(HANDWRITTEN)))
+@pytest.mark.parametrize("template", STATEMENTS, ids=range(len(STATEMENTS)))
 def test_statements_render_as_in_jinja2(driver, template):
     assert driver.render(template, **VARIABLES) == expected(template)
 
@@ -143,7 +146,7 @@ def test_random_expressions_evaluate_as_in_jinja2(driver):
         ("{{ 1" + " + 1" * 9999 + " }}", "too long"),
         *(
             (
-                f"{{% set a = namespace(x=s) %}}{{% for i in range(999) %}}{{% set a.x = {x} %}}{{% endfor %}}",
+                GROWTH.replace("@", x),
                 why,
             )
             for x, why in [

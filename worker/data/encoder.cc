@@ -114,8 +114,9 @@ void Encoder::EncodePlain(std::string_view text, size_t first_trained, Document&
   Tokens& row = document.rows.back();
   // Text that was typed with its own BOS or EOS gets no second one.
   const std::vector<int32_t>& bos = model_.tokenizer().prefix();
-  if (document.starts &&
-      !(row.ids.size() >= bos.size() && std::equal(bos.begin(), bos.end(), row.ids.begin()))) {
+  const bool has_bos =
+      row.ids.size() >= bos.size() && std::equal(bos.begin(), bos.end(), row.ids.begin());
+  if (document.starts && !has_bos) {
     row.ids.insert(row.ids.begin(), bos.begin(), bos.end());
     row.labels.insert(row.labels.begin(), bos.begin(), bos.end());
     if (first_trained > 0) std::fill_n(row.labels.begin(), bos.size(), kUnsupervised);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <list>
 #include <map>
 
 #include "worker/data/jinja/strings.h"
@@ -26,8 +27,7 @@ Value Follow(Value item, const Value& path, Budget& budget) {
   return item;
 }
 
-// Each item after what it is compared by. The arguments `case_sensitive` and `attribute` start at
-// position `first`.
+// Each item after what it is compared by. `case_sensitive` is the argument at position `first`.
 Dict WithKeys(const List& items, const Arguments& arguments, size_t first, const Value& path) {
   Dict keyed;
   for (const Value& item : items) {
@@ -41,10 +41,11 @@ Dict WithKeys(const List& items, const Arguments& arguments, size_t first, const
   return keyed;
 }
 
-List Sorted(Dict keyed, bool reverse) {
+// A linked list's sort is stable, and stays in bounds even if NaN upsets the order.
+List Sorted(const Dict& entries, bool reverse) {
+  std::list<Dict::value_type> keyed(entries.begin(), entries.end());
   // Equal keys need no order, as None has none.
-  std::stable_sort(keyed.begin(), keyed.end(), [&](const auto& left, const auto& right) {
-    if (left.first != left.first || right.first != right.first) throw InputError("cannot sort NaN");
+  keyed.sort([&](const auto& left, const auto& right) {
     return left.first != right.first &&
            (reverse ? Less(right.first, left.first) : Less(left.first, right.first));
   });

@@ -21,7 +21,8 @@ class Budget {
   explicit Budget(int64_t input_bytes);
 
   void Spend(int64_t work) {
-    if ((work_left_ -= work) < 0) Exceed("takes too many steps");
+    work_left_ -= work;
+    if (work_left_ < 0) Exceed("takes too many steps");
   }
   // Call it before making a value of this size, if that can far exceed its inputs'.
   void Allow(double bytes) const {
