@@ -37,10 +37,14 @@ void Coordinator::Load() {
   cluster_.emplace(context_);
 }
 
-std::future<void> Coordinator::Post(std::function<void(Cluster&)> work) {
+std::future<std::exception_ptr> Coordinator::Post(std::function<void(Cluster&)> work) {
   const std::scoped_lock lock(mutex_);
   posted_.notify_one();
-  return tasks_.emplace_back(Task{.work = std::move(work)}).done.get_future();
+  return tasks_.emplace_back(Task{.work = std::move(work)}).answer.get_future();
+}
+
+void Coordinator::Await(std::function<void(Cluster&)> work) {
+  if (const std::exception_ptr error = Post(std::move(work)).get()) std::rethrow_exception(error);
 }
 
 void Coordinator::Serve(const std::stop_token& stop) {
@@ -66,11 +70,9 @@ void Coordinator::Serve(const std::stop_token& stop) {
       spdlog::error("{}", Printable(message));
       writer_.Rollback();
       cluster_.reset();
-      for (Task& task : tasks) task.refusal = std::make_exception_ptr(std::runtime_error(message));
+      for (Task& task : tasks) task.error = std::make_exception_ptr(std::runtime_error(message));
     }
-    for (Task& task : tasks) {
-      task.refusal ? task.done.set_exception(std::move(task.refusal)) : task.done.set_value();
-    }
+    for (Task& task : tasks) task.answer.set_value(std::move(task.error));
   }
 }
 
@@ -81,7 +83,7 @@ void Coordinator::Transact(std::vector<Task>& tasks, double elapsed_seconds) {
     try {
       task.work(*cluster_);
     } catch (const Refusal&) {
-      task.refusal = std::current_exception();
+      task.error = std::current_exception();
     }
   }
   if (elapsed_seconds > 0) cluster_->Tick(elapsed_seconds);

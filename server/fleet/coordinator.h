@@ -29,10 +29,10 @@ class Coordinator {
   auto Call(Work work) {
     using Result = std::invoke_result_t<Work, Cluster&>;
     if constexpr (std::is_void_v<Result>) {
-      Post(work).get();
+      Await(work);
     } else {
       Result result;
-      Post([&](Cluster& cluster) { result = work(cluster); }).get();
+      Await([&](Cluster& cluster) { result = work(cluster); });
       return result;
     }
   }
@@ -56,11 +56,13 @@ class Coordinator {
  private:
   struct Task {
     std::function<void(Cluster&)> work;
-    std::promise<void> done;
-    std::exception_ptr refusal;
+    // Null if the work was done.
+    std::exception_ptr error;
+    std::promise<std::exception_ptr> answer;
   };
 
-  std::future<void> Post(std::function<void(Cluster&)> work);
+  std::future<std::exception_ptr> Post(std::function<void(Cluster&)> work);
+  void Await(std::function<void(Cluster&)> work);
   void Serve(const std::stop_token& stop);
   void Transact(std::vector<Task>& tasks, double elapsed_seconds);
   void Load();
