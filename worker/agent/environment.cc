@@ -28,6 +28,9 @@ std::vector<std::string> TrainerEnvironment(const char* const* inherited,
   }
   // The order in which the worker has numbered the GPUs.
   variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
+  // OpenMP's threads spin for milliseconds between loops, which on a busy machine starves the one
+  // that they wait for, and can make a step a hundred times slower.
+  if (!variables.contains("OMP_WAIT_POLICY")) variables.try_emplace("GOMP_SPINCOUNT", "3000");
 
   std::vector<std::string> entries;
   entries.reserve(variables.size());

@@ -64,15 +64,15 @@ TEST(TrainerEnvironment, GivesARemoteUserNeitherTheOperatorsTokenNorTheirCache) 
   order.set_private_hub_home("/alice");
   EXPECT_THAT(TrainerEnvironment(kWorkersVariables, order),
               UnorderedElementsAre("PATH=/bin", "HF_HOME=/alice", "https_proxy=proxy",
-                                   "CUDA_DEVICE_ORDER=PCI_BUS_ID"));
+                                   "CUDA_DEVICE_ORDER=PCI_BUS_ID", "GOMP_SPINCOUNT=3000"));
 }
 
 TEST(TrainerEnvironment, FollowsTheOwnersShellAndNotTheOneThatStartedTheWorker) {
   v1::RankOrder order;
   (*order.mutable_hub()->mutable_environment())["HF_ENDPOINT"] = "mirror";
-  EXPECT_THAT(
-      TrainerEnvironment(kWorkersVariables, order),
-      UnorderedElementsAre("PATH=/bin", "HF_ENDPOINT=mirror", "CUDA_DEVICE_ORDER=PCI_BUS_ID"));
+  EXPECT_THAT(TrainerEnvironment(kWorkersVariables, order),
+              UnorderedElementsAre("PATH=/bin", "HF_ENDPOINT=mirror",
+                                   "CUDA_DEVICE_ORDER=PCI_BUS_ID", "GOMP_SPINCOUNT=3000"));
 }
 
 RC_GTEST_PROP(Transcript, ReadsTheSameMessagesHoweverTheBytesAreCut, ()) {
