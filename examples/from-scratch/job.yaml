@@ -1,7 +1,7 @@
 # Trains a small Llama from random weights on plain text, sharded over 2 GPUs.
 #
-# It needs a tiktoken file beside it, such as original/tokenizer.model of a Llama 3 release. The
-# model's vocabulary grows to the tokenizer's size.
+# Put a tiktoken file beside it, with the tokenizer_config.json that names its special tokens. A
+# Llama 3 release has both. The model's vocabulary grows to the tokenizer's size.
 name: from-scratch
 model: ./model
 init: random

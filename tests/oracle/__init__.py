@@ -1,0 +1,1 @@
+"""Holds the trainer, seen from outside, to transformers, PEFT and torch."""
