@@ -65,13 +65,15 @@ class Canvas {
 // The mean loss at each x that has one.
 using Series = std::map<int, double>;
 
-Series MeansByColumn(const std::vector<v1::Event>& events, int last_step, int width) {
+Series MeansByColumn(const std::vector<v1::Event>& events, int first_step, int last_step,
+                     int width) {
   std::vector<std::pair<double, int>> sums(width);
   for (const v1::Event& event : events) {
     const int64_t step = event.has_step() ? event.step().step() : event.eval().step();
     const double loss = event.has_step() ? event.step().loss() : event.eval().loss();
     if (!std::isfinite(loss)) continue;
-    auto& [sum, count] = sums[std::clamp<int64_t>(step * (width - 1) / last_step, 0, width - 1)];
+    const int64_t x = (step - first_step) * (width - 1) / (last_step - first_step);
+    auto& [sum, count] = sums[std::clamp<int64_t>(x, 0, width - 1)];
     sum += loss;
     ++count;
   }
@@ -109,9 +111,11 @@ void History::Add(const v1::Event& event) {
 Lines PlotLoss(const History& history, TerminalSize size) {
   size.columns -= kMargin;
   if (history.steps().size() < 2 || size.columns < 16 || size.rows < 2) return {};
-  const int last_step = std::max(history.steps().back().step().step(), 1);
-  const Series curve = MeansByColumn(history.steps(), last_step, 2 * size.columns);
-  const Series marks = MeansByColumn(history.evals(), last_step, 2 * size.columns);
+  // An evaluation comes before step 1.
+  const int first_step = history.evals().empty() ? 1 : 0;
+  const int last_step = std::max(history.steps().back().step().step(), 2);
+  const Series curve = MeansByColumn(history.steps(), first_step, last_step, 2 * size.columns);
+  const Series marks = MeansByColumn(history.evals(), first_step, last_step, 2 * size.columns);
   if (curve.empty()) return {};
 
   double low = curve.begin()->second;

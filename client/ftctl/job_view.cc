@@ -95,12 +95,12 @@ void JobView::ShowStep(const v1::Event& event) {
 
 // An error comes again as the job's state, and other ranks mostly repeat rank 0.
 void JobView::ShowLog(const v1::LogEvent& log) {
-  if (log.rank() != 0) return;
-  if (log.level() == v1::LogEvent::INFO) {
-    console_.Err(Labelled("note", Text::Paragraph(log.message())));
-  } else if (log.level() == v1::LogEvent::WARNING) {
-    console_.Err(Labelled("warning", Text::Paragraph(log.message(), Style::kYellow)));
-  }
+  const bool warns = log.level() == v1::LogEvent::WARNING;
+  if (log.rank() != 0 || (!warns && log.level() != v1::LogEvent::INFO)) return;
+  const std::string message =
+      console_.live() ? Wrapped(log.message(), console_.size().columns) : log.message();
+  console_.Err(Labelled(warns ? "warning" : "note",
+                        Text::Paragraph(message, warns ? Style::kYellow : Style::kPlain)));
 }
 
 void JobView::ShowArtifact(const v1::ArtifactEvent& artifact) {

@@ -61,6 +61,22 @@ Text Labelled(std::string_view label, const Text& value) {
   return Text(fmt::format("{:<{}} ", label, kMargin - 1), Style::kDim) + value;
 }
 
+std::string Wrapped(std::string_view message, int columns) {
+  const size_t width = std::max(columns - kMargin, 20);
+  std::string wrapped;
+  while (true) {
+    size_t end = std::min(message.find('\n'), message.size());
+    if (end > width) {
+      const size_t space = message.rfind(' ', width);
+      end = space != std::string_view::npos ? space : std::min(message.find(' '), end);
+    }
+    wrapped += message.substr(0, end);
+    if (end == message.size()) return wrapped;
+    wrapped += '\n' + std::string(kMargin, ' ');
+    message.remove_prefix(end + 1);
+  }
+}
+
 Text StateText(v1::StateEvent::State state) {
   using State = v1::StateEvent;
   const Style style = state == State::RUNNING     ? Style::kCyan

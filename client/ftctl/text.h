@@ -61,6 +61,9 @@ inline constexpr int kMargin = 11;
 // A dim label in the margin, and its value.
 Text Labelled(std::string_view label, const Text& value);
 
+// Breaks a labelled message between words, so that it stays right of the margin.
+std::string Wrapped(std::string_view message, int columns);
+
 Text StateText(v1::StateEvent::State state);
 
 // "1 step", "1,200 steps".

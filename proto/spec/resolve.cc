@@ -118,9 +118,8 @@ void FillDependentDefaults(v1::JobSpec& spec) {
   if (!train.has_epochs() && !train.has_max_steps()) train.set_epochs(1);
   if (!train.has_batch_size() && !train.has_batch_tokens()) train.set_batch_size(16);
 
-  v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
-
-  if (train.precision() == v1::TrainSpec::FLOAT16) optimizer.set_master_weights(true);
+  if (train.precision() == v1::TrainSpec::FLOAT16)
+    spec.mutable_optimizer()->set_master_weights(true);
 
   if (spec.has_lora() && spec.lora().adapter().empty() && !spec.lora().has_alpha()) {
     spec.mutable_lora()->set_alpha(2.0 * spec.lora().rank());
