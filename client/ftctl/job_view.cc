@@ -75,7 +75,8 @@ void JobView::ShowState(const v1::StateEvent& state) {
   if (has_ended(before))
     return console_.Err(Labelled("resumed", "after it had " + spec::Spelling(before)));
   if (has_ended(state.state())) return;
-  const bool is_routine = state.state() == State::RUNNING || before == State::STATE_UNSPECIFIED;
+  const bool is_routine = state.state() == State::RUNNING ||
+                          (before == State::STATE_UNSPECIFIED && state.message().empty());
   if (is_routine && (console_.live() || kind_ != v1::JOB_KIND_TRAIN)) return;
   console_.Err(Labelled(
       "state", StateText(state.state()) +

@@ -23,4 +23,7 @@ done
 name=finetuned-$(package/bin/ftctl --version | cut -d' ' -f2)-linux-$(uname -m)
 tar --create --gzip --file "$name.tar.gz" --exclude package/wheels --owner=0 --group=0 \
   --transform "s|^package|$name|" package
-echo "$2/$name.tar.gz: $(du -h "$name.tar.gz" | cut -f1), unpacked in $2/package: $(du -sh package | cut -f1)"
+
+# The folder stays for copying to machines that only run jobs, so it drops the client library.
+rm -r package/include package/lib/cmake package/lib/finetuned
+echo "$2/$name.tar.gz: $(du -h "$name.tar.gz" | cut -f1); $2/package: $(du -sh package | cut -f1)"
