@@ -159,8 +159,7 @@ bool Agent::Reconcile(const v1::ReportRequest& report, const v1::ReportResponse&
 }
 
 std::unique_ptr<Rank> Agent::StartRank(v1::RankOrder order) {
-  order.mutable_task()->set_threads(order.device().empty() ? CoreCount()
-                                                           : devices_.ThreadsPerDevice());
+  order.mutable_task()->set_threads(devices_.ThreadsFor(!order.device().empty()));
   Launch launch{.program = options_.trainer,
                 .folder = order.task().attempt_dir(),
                 .environment = TrainerEnvironment(environ, order),

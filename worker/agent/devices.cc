@@ -11,6 +11,7 @@
 #include <optional>
 #include <sstream>
 
+#include "common/environment.h"
 #include "common/errors.h"
 #include "common/text.h"
 
@@ -31,6 +32,12 @@ std::optional<int> NumberAfter(std::string_view prefix, std::string_view text) {
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data() + prefix.size(), end, number);
   return error == std::errc() && stop == end && number >= 0 ? std::optional(number) : std::nullopt;
+}
+
+int CoreCount() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return sysconf(_SC_NPROCESSORS_ONLN);
+  return CPU_COUNT(&cores);
 }
 
 }  // namespace
@@ -160,12 +167,9 @@ std::vector<v1::Device> Devices::Describe() const {
   return devices;
 }
 
-int Devices::ThreadsPerDevice() const { return std::max<int>(1, CoreCount() / devices_.size()); }
-
-int CoreCount() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return sysconf(_SC_NPROCESSORS_ONLN);
-  return CPU_COUNT(&cores);
+int Devices::ThreadsFor(bool holds_device) const {
+  const int share = CoreCount() / (holds_device ? devices_.size() : 1);
+  return std::max(1, NumberAfter("", Environment("OMP_NUM_THREADS")).value_or(share));
 }
 
 }  // namespace ft::agent

@@ -20,8 +20,9 @@ class Devices {
   // With each GPU's use as of now.
   std::vector<v1::Device> Describe() const;
 
-  // How many threads one device's rank may use.
-  int ThreadsPerDevice() const;
+  // How many threads a rank may use: OMP_NUM_THREADS, or else its device's share of the cores. A
+  // rank that holds no device is brief, and may use them all.
+  int ThreadsFor(bool holds_device) const;
 
  private:
   class Nvml;
@@ -34,8 +35,5 @@ class Devices {
   // NVML's, one for each device. Empty for CPUs.
   std::vector<void*> handles_;
 };
-
-// The cores that this process may run on.
-int CoreCount();
 
 }  // namespace ft::agent
