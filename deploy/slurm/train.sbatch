@@ -12,7 +12,9 @@ set -euo pipefail
 
 job=${1:?usage: sbatch [OPTION]... train.sbatch JOB.yaml [--set KEY=VALUE]...}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-export MASTER_ADDR=${nodes[0]}
+# A node's name in Slurm need not be one that resolves.
+MASTER_ADDR=$(sinfo --noheader --nodes "${nodes[0]}" --format %o | sort -u)
+export MASTER_ADDR
 # Jobs that share a node get different ports.
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 

@@ -34,7 +34,7 @@ class Storage {
   // Users share nothing, so no cache can show one of them what only another may read.
   fs::path users() const { return root_ / "users"; }
   fs::path Uploads(const std::string& user) const { return users() / user / "uploads"; }
-  fs::path TokenCache(const std::string& user) const { return users() / user / "tokens"; }
+  fs::path TokenCache(const std::string& user) const { return users() / user / "cache"; }
   fs::path HubHome(const std::string& user) const { return users() / user / "hub"; }
 
  private:

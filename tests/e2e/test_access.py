@@ -30,12 +30,20 @@ def listening_hosts(pids):
 def test_the_private_service_has_no_port_and_its_ranks_listen_on_loopback(
     service, endless, tmp_path
 ):
+    service.environment["GLOO_SOCKET_IFNAME"] = "for-other-machines"
     with Following(service, "submit", service.job_file(endless | {"resources.gpus": 2})[0]) as run:
         run.until("step")
         daemons = [int((tmp_path / f"home/{n}.lock").read_text()) for n in ("server", "worker")]
         assert listening_hosts(daemons) == set()
         assert listening_hosts(trainers_under(tmp_path)) == {"0100007F"}
     assert (tmp_path / "home/run").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs two devices")
+def test_ranks_with_no_coordinator_listen_on_loopback_too(trainer, endless):
+    ranks = trainer.start(endless | {"resources.gpus": 2})
+    ranks.read_until_step(1)
+    assert listening_hosts(process.pid for process in ranks.processes) == {"0100007F"}
 
 
 def test_a_cached_gated_model_and_the_workers_token_are_no_way_in(hub, bare_cluster, models):

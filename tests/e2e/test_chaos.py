@@ -86,7 +86,8 @@ def test_every_job_ends_with_the_weights_of_an_undisturbed_run(workload, bare_cl
     expected = {gpus: weights(submit(gpus)) for gpus in (1, 2)}
     jobs = {submit(gpus): gpus for gpus in (2, 1) * (1 + faults // 20)}
     havoc = Havoc(cluster, pace)
-    while havoc.blows.total() < faults:
+    # Blows that happen to hit nothing that matters would prove nothing.
+    while havoc.blows.total() < faults or not havoc.blows["trainer", False]:
         havoc.strike()
         if not havoc.thaw_times and not cluster.trainers():
             jobs[submit(1)] = 1
@@ -99,5 +100,4 @@ def test_every_job_ends_with_the_weights_of_an_undisturbed_run(workload, bare_cl
         assert [artifact["kind"] for artifact in run.of("artifact")].count("RESULT") == 1
     retries = sum(cluster.job(job)["retries"] for job in jobs)
     print(f"{dict(havoc.blows)}: {len(jobs)} jobs, {retries} retries")
-    assert retries > 0
     eventually(lambda: not cluster.trainers())

@@ -73,6 +73,12 @@ def test_a_trainer_that_will_not_stop_is_killed(bare_cluster):
         submit.until("state", state="PAUSED")
 
 
+def test_a_deadlock_is_ended_though_its_heartbeats_go_on(service):
+    service.environment["FT_STALL_TIMEOUT"] = "0.5"
+    run = service.run(fake_job("ms=100000000", resources__max_retries=0), check=False)
+    assert "no progress" in run.error
+
+
 def test_even_a_frozen_trainer_dies_with_its_worker(cluster):
     with follow(cluster, fake_job("ms=20", ENDLESS)) as submit:
         submit.until("step")

@@ -1,12 +1,13 @@
-"""One job over two workers that have network stacks of their own."""
+"""One job over ranks that others start: workers with networks of their own, and torchrun."""
 
 import os
 import subprocess
+import sys
 
 import pytest
 
 from support.cluster import Cluster
-from support.jobs import ON_GPU
+from support.jobs import BIN, ON_GPU, Run, free_port
 
 
 @pytest.fixture
@@ -38,3 +39,15 @@ def test_ranks_on_two_machines_match_one_rank(machines, trainer, quick, tmp_path
         run = cluster.run(quick | {"resources.gpus": 2})
     assert run.losses == pytest.approx(trainer.run(quick).losses, abs=1e-5)
     assert (run.output / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.skipif(ON_GPU, reason="runs on CPU ranks")
+def test_ranks_under_torchrun_match_one_rank(trainer, quick):
+    job, output = trainer.job_file(quick)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    command = [*torchrun, f"--master-port={free_port()}", BIN / "ft-trainer", job]
+    run = Run(
+        0, subprocess.check_output(command, env=os.environ | trainer.environment, text=True), ""
+    )
+    assert run.of("plan")[0]["ranks"] == 2 and (output / "adapter_model.safetensors").exists()
+    assert run.losses == pytest.approx(trainer.run(quick).losses, abs=1e-5)

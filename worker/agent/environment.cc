@@ -26,6 +26,11 @@ std::vector<std::string> TrainerEnvironment(const char* const* inherited,
     variables.erase("HF_HUB_CACHE");
     variables.erase("HUGGINGFACE_HUB_CACHE");
   }
+  // These are for jobs that span machines. Without them the ranks listen on loopback.
+  if (order.task().one_machine()) {
+    variables.erase("GLOO_SOCKET_IFNAME");
+    variables.erase("NCCL_SOCKET_IFNAME");
+  }
   // The order in which the worker has numbered the GPUs.
   variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
   // OpenMP's threads spin for milliseconds between loops, which on a busy machine starves the one

@@ -49,15 +49,18 @@ int Main(int argc, char** argv) {
   app.add_option("--home", folder, "Where its locks are [FT_HOME]");
   app.add_option("--trainer", options.trainer, "[the ft-trainer beside this program]")
       ->envname("FT_TRAINER");
-  app.add_option("--hang-timeout", options.timeouts.hang_seconds,
-                 "Seconds of silence after which a trainer is killed")
-      ->capture_default_str()
-      ->check(CLI::PositiveNumber.description(""))
+  const auto add_timeout = [&](const char* name, double& seconds, const char* help) {
+    return app.add_option(name, seconds, help)
+        ->group("Seconds after which a trainer is killed")
+        ->capture_default_str()
+        ->check(CLI::PositiveNumber.description(""));
+  };
+  add_timeout("--hang-timeout", options.timeouts.hang_seconds, "Without a heartbeat")
       ->envname("FT_HANG_TIMEOUT");
-  app.add_option("--stop-timeout", options.timeouts.stop_seconds,
-                 "Seconds that a trainer gets to checkpoint and stop")
-      ->capture_default_str()
-      ->check(CLI::PositiveNumber.description(""));
+  add_timeout("--stall-timeout", options.timeouts.stall_seconds, "Without any progress")
+      ->envname("FT_STALL_TIMEOUT");
+  add_timeout("--stop-timeout", options.timeouts.stop_seconds,
+              "Since it was told to checkpoint and stop");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

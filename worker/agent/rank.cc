@@ -147,6 +147,7 @@ class Rank::Supervision {
       if (written >= 0 || errno == EPIPE) unsent_.erase(0, written >= 0 ? written : unsent_.size());
     }
     rank_.Publish(transcript_.Take(), std::nullopt);
+    if (std::exchange(events_, transcript_.events()) != transcript_.events()) stalled_seconds_ = 0;
   }
 
   // Time in which the worker itself did not run or listen is not held against the trainer.
@@ -157,6 +158,12 @@ class Rank::Supervision {
     const Timeouts& timeouts = rank_.timeouts_;
     patience_ -= elapsed;
     if (granted_.stop) stopping_seconds_ += elapsed;
+    // The other ranks say nothing, but rank 0 cannot get far without them.
+    if (task_.rank() == 0) stalled_seconds_ += elapsed;
+    if (stalled_seconds_ > timeouts.stall_seconds) {
+      Kill(v1::Outcome::FAULTED, fmt::format("the trainer made no progress for {}",
+                                             FormatDuration(timeouts.stall_seconds)));
+    }
     if (patience_ < 0) {
       Kill(v1::Outcome::FAULTED, fmt::format("the trainer hung: it was silent for over {}",
                                              FormatDuration(timeouts.hang_seconds)));
@@ -183,6 +190,8 @@ class Rank::Supervision {
   // The seconds of silence that it has left.
   double patience_ = rank_.timeouts_.hang_seconds * kStartupFactor;
   double stopping_seconds_ = 0;
+  int64_t events_ = 0;
+  double stalled_seconds_ = 0;
 };
 
 Rank::Rank(const v1::RankOrder& order, Launch launch, const Timeouts& timeouts,

@@ -16,6 +16,9 @@ namespace ft::agent {
 struct Timeouts {
   // A trainer that is silent for this long is killed. It has four times as long to start.
   double hang_seconds = 30;
+  // So is a rank 0 whose heartbeats go on with no event between them, as in a deadlock. It is long,
+  // since writing a large model to a slow disk looks the same.
+  double stall_seconds = 3600;
   // So is one that takes this long to checkpoint and stop.
   double stop_seconds = 600;
 };

@@ -34,6 +34,8 @@ class Transcript {
   const std::optional<v1::Outcome>& outcome() const { return outcome_; }
   // Whether the trainer has come far enough to have work to lose.
   bool training() const { return training_; }
+  // How many events it has sent, lines of output aside.
+  int64_t events() const { return events_; }
   // The last lines of output, each after a newline.
   std::string Tail() const;
 
@@ -47,6 +49,7 @@ class Transcript {
   std::string line_;
   std::deque<std::string> tail_;
   int lines_ = 0;
+  int64_t events_ = 0;
   std::vector<v1::TrainerMessage> messages_;
   std::optional<v1::Outcome> outcome_;
   bool training_ = false;

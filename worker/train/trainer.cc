@@ -95,12 +95,17 @@ void Trainer::ForEachEvalSet(const std::function<void(const RowSet&)>& visit) co
   const int64_t most = engine_.plan().micro_batch_tokens * world_.size() * kEvalPassesAtOnce;
   std::vector<int64_t> rows;
   int64_t tokens = 0;
+  int64_t done_bytes = 0;
+  // A long evaluation shows that it is moving, or the worker would take it for a deadlock.
+  const Clock::time_point quiet_until = Clock::now() + std::chrono::seconds(10);
   for (int64_t row = 0; row < source.size(); ++row) {
     rows.push_back(row);
     tokens += source.Length(row);
     const bool inside_pair = job_.dataset.paired && row % 2 == 0;
     if (inside_pair || (tokens < most && row + 1 < source.size())) continue;
     visit({.source = source, .rows = rows, .reference = reference_.eval});
+    done_bytes += tokens * sizeof(int32_t);
+    if (Clock::now() > quiet_until) supervisor_.progress()("evaluating", done_bytes, 0);
     rows.clear();
     tokens = 0;
   }

@@ -4,6 +4,8 @@
 
 #include <ATen/ops/from_blob.h>
 #include <fmt/core.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -12,6 +14,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "common/environment.h"
+#include "common/files.h"
 
 namespace ft::weights {
 namespace {
@@ -21,17 +24,32 @@ using Backend = c10::intrusive_ptr<c10d::Backend>;
 
 constexpr std::chrono::hours kPatience(24);
 
+// Left to itself, a TCPStore listens on every interface. It takes this socket over.
+int BindLoopback(int port) {
+  const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int on = 1;
+  setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  const sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  if (bind(listener, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    ThrowErrno(fmt::format("MASTER_PORT {}", port));
+  }
+  return listener;
+}
+
 Store OpenStore(const Rendezvous& at) {
   if (!at.file.empty()) {
     auto store = c10::make_intrusive<c10d::FileStore>(at.file.string(), at.ranks);
     store->setTimeout(kPatience);
     return store;
   }
-  return c10::make_intrusive<c10d::TCPStore>(
-      at.host, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(at.port),
-                                     .isServer = at.rank == 0 && !at.served,
-                                     .waitWorkers = false,
-                                     .timeout = kPatience});
+  c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(at.port),
+                                .isServer = at.rank == 0 && !at.served,
+                                .waitWorkers = false,
+                                .timeout = kPatience};
+  const bool on_loopback = at.one_machine && !at.served;
+  if (on_loopback && options.isServer) options.masterListenFd = BindLoopback(at.port);
+  return c10::make_intrusive<c10d::TCPStore>(on_loopback ? "127.0.0.1" : at.host, options);
 }
 
 Backend OpenGloo(const Store& store, int rank, int size, bool one_machine) {
