@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -73,6 +74,7 @@ def compare(service: Service, job: dict[str, Any], batches: list[reference.Rows]
 
 def main() -> int:
     options = parse_options()
+    logging.disable_progress_bar()
     # cuDNN plans anew for every new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     curves = {}
