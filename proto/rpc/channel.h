@@ -15,6 +15,9 @@ namespace ft::rpc {
 // The largest message that either side accepts.
 inline constexpr int kMaxMessageBytes = 16 << 20;
 
+// A container's host name changes with each start, and the private worker must be known again.
+inline constexpr const char* kPrivateWorkerName = "local";
+
 // How to reach a coordinator.
 struct Endpoint {
   // HOST:PORT, or `unix:PATH` for the owner's socket.

@@ -103,18 +103,24 @@ void Workers::Forget(const std::string& name) {
   members_.erase(name);
 }
 
+void Workers::GiveUp(const std::string& name, const std::string& reason) {
+  const auto found = members_.find(name);
+  if (found == members_.end()) return;
+  spdlog::warn("{}", Printable(reason));
+  found->second.lost = true;
+  found->second.info.clear_connected();
+  attempts_.LoseRanks(name, "", reason);
+  context_.reschedule = true;
+}
+
 void Workers::Age(double seconds) {
   std::vector<std::string> forgotten;
   for (auto& [name, member] : members_) {
     member.silent_seconds += seconds;
     if (member.silent_seconds < context_.policy.worker_timeout_seconds) continue;
-    if (!std::exchange(member.lost, true)) {
-      const std::string reason =
-          fmt::format("worker {} was silent for {}", name, FormatDuration(member.silent_seconds));
-      spdlog::warn("{}", Printable(reason));
-      member.info.clear_connected();
-      attempts_.LoseRanks(name, "", reason);
-      context_.reschedule = true;
+    if (!member.lost) {
+      GiveUp(name, fmt::format("worker {} was silent for {}", name,
+                               FormatDuration(member.silent_seconds)));
     }
     if (member.silent_seconds > kForgetSeconds) forgotten.push_back(name);
   }

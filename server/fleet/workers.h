@@ -36,6 +36,9 @@ class Workers {
   // Runs the leases down by `seconds`.
   void Age(double seconds);
 
+  // Ends the lease of a worker that is known to be dead, if there is one of that name.
+  void GiveUp(const std::string& name, const std::string& reason);
+
   void Drain(const std::string& name, bool drained);
 
   // With the job on each device.

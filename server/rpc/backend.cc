@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "proto/rpc/channel.h"
+
 namespace ft::server {
 
 Backend::Backend(const ServerOptions& options)
@@ -18,6 +20,20 @@ void Backend::Await(const std::function<bool(Cluster&)>& done) {
   while (!stopping && !coordinator.Call(done)) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
+}
+
+v1::ShutDownResponse Backend::StopJobs() {
+  const fs::path lock = Home(options.home).worker_lock();
+  // Its lock shows at once what its lease would take half a minute to.
+  const bool private_worker_died = fs::exists(lock) && !LockHolder(lock);
+  v1::ShutDownResponse stopped = coordinator.Call([&](Cluster& cluster) {
+    v1::ShutDownResponse response = cluster.Close();
+    if (private_worker_died)
+      cluster.workers().GiveUp(rpc::kPrivateWorkerName, "the private worker died");
+    return response;
+  });
+  Await([](Cluster& cluster) { return cluster.table().running().empty(); });
+  return stopped;
 }
 
 void Backend::Delete(const Caller& caller, const std::string& job) {

@@ -23,6 +23,9 @@ struct Backend {
   // Returns once `done(cluster)` holds, or the server is stopping.
   void Await(const std::function<bool(Cluster&)>& done);
 
+  // Returns once the running jobs have checkpointed and queued again.
+  v1::ShutDownResponse StopJobs();
+
   // Returns once the job's files, and the uploads that only it held, are gone.
   void Delete(const Caller& caller, const std::string& job);
 

@@ -159,8 +159,7 @@ class JobService final : public v1::JobService::Service {
                   v1::ShutDownResponse* response) override {
     const Method method{.name = "ShutDown", .role = Role::kAdmin, .streams = true};
     return gate_.Serve(*context, method, [&](const Caller& /*caller*/) {
-      *response = backend_.coordinator.Call([](Cluster& cluster) { return cluster.Close(); });
-      backend_.Await([](Cluster& cluster) { return cluster.table().running().empty(); });
+      *response = backend_.StopJobs();
       backend_.options.on_shut_down();
     });
   }

@@ -147,6 +147,16 @@ def test_when_the_machine_shuts_down_no_step_is_lost(cluster):
     assert cluster.job(job)["retries"] == 0
 
 
+def test_down_does_not_wait_for_the_lease_of_a_dead_private_worker(service, tmp_path):
+    service.environment["FT_WORKER_TIMEOUT"] = str(ENDLESS)
+    with follow(service, fake_job("ms=20", ENDLESS)) as submit:
+        job = submit.until("step")["job"]
+    os.kill(int((tmp_path / "home/worker.lock").read_text()), signal.SIGKILL)
+    eventually(lambda: not trainers_under(tmp_path))
+    stopped = service.ftctl("down")
+    assert job in stopped.stdout + stopped.stderr
+
+
 def test_an_output_dir_is_claimed_and_never_overwritten(service, tmp_path):
     output = tmp_path / "out"
     with follow(service, fake_job("ms=20", ENDLESS, resources__gpus=2)) as blocker:

@@ -68,8 +68,7 @@ int Main(int argc, char** argv) {
   }
 
   const bool is_private = options.endpoint.address.empty();
-  // A container's host name changes with each start, and the private worker must be known again.
-  if (options.name.empty()) options.name = is_private ? "local" : HostName();
+  if (options.name.empty()) options.name = is_private ? rpc::kPrivateWorkerName : HostName();
   if (options.name.find('/') != std::string::npos) throw UsageError("--name cannot hold a /");
   options.trainer = fs::absolute(options.trainer);
   const Home home(folder);
