@@ -1,6 +1,7 @@
 #include "server/rpc/server.h"
 
 #include <absl/synchronization/mutex.h>
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
@@ -103,6 +104,9 @@ Server::Server(ServerOptions options)
       backend_(std::make_unique<Backend>(Completed(std::move(options), home_))) {
   // Debian builds Abseil with this check on, which sends every lock in gRPC through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // Never released: after a large download, gRPC's clean-up at exit waits 10 s for one of its
+  // pollers.
+  grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   Backend& backend = *backend_;
