@@ -1,5 +1,6 @@
 find_package(GTest REQUIRED)
 
+add_subdirectory(oracle)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)

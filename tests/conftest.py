@@ -1,5 +1,6 @@
 """Fixtures for every Python test. None imports torch until a test asks for a model's weights."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 from support.jobs import Service, Trainer
 from support.mock_hub import MockHub
 from support.models import Models
+
+# Tests run side by side, and a thread that spins beside a busy core is far slower than none.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

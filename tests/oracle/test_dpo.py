@@ -3,7 +3,6 @@ import math
 import random
 
 import pytest
-import torch
 import torch.nn.functional as F
 from pytest import approx
 from tokenizers import Tokenizer
@@ -64,13 +63,18 @@ def test_dpo_matches_a_plain_computation(trainer, models, tmp_path, name, lora):
     policy = reference.load(base, adapter)
     frozen = copy.deepcopy(policy).requires_grad_(False)
 
+    def margins(model, pairs):
+        return BETA * (preference(model, pairs) - preference(frozen, pairs))
+
     def loss(model, pairs):
-        return -F.logsigmoid(BETA * (preference(model, pairs) - preference(frozen, pairs))).mean()
+        return -F.logsigmoid(margins(model, pairs)).mean()
 
     pairs = tokenised_pairs(base)
     assert_trains_like(run, policy, pairs * 3, loss_of=loss)
-    with torch.no_grad():
-        assert run.of("eval")[-1]["loss"] == approx(loss(policy, pairs[:3]).item(), abs=1e-4)
+    last, rewards = run.of("eval")[-1], margins(policy, pairs[:3])
+    assert last["loss"] == approx(loss(policy, pairs[:3]).item(), abs=1e-4)
+    assert last["reward_margin"] == approx(rewards.mean().item(), abs=1e-4)
+    assert last["reward_accuracy"] == approx((rewards > 0).float().mean().item())
 
 
 def test_dpo_is_the_same_sharded_and_split(trainer, models):
