@@ -3,7 +3,8 @@ if(NOT FT_CUDA)
 endif()
 
 ft_library(ft_kernels
-  SOURCES adamw.cu cross_entropy.cu float8.cu noise.cu reduce.cu rms_norm.cu rope.cu rows.cu swiglu.cu
+  SOURCES adamw.cu cross_entropy.cu float8.cu noise.cu reduce.cu rms_norm.cu rope.cu rows.cu
+          short_attention.cu swiglu.cu
   DEPS wheel::cudart)
 set_target_properties(ft_kernels PROPERTIES UNITY_BUILD OFF)
 # Division and square root to 2 ulp keep AdamW bound by memory instead of arithmetic.

@@ -56,12 +56,20 @@ struct Floats {
 // kVector elements as they are in memory.
 template <typename T>
 struct alignas(16) Packed {
-  T at[kVector];
+  // Whole words, since nvcc would give each 16-bit element a register of its own.
+  uint32_t words[kVector * sizeof(T) / sizeof(uint32_t)];
+
+  __device__ float operator[](int i) const {
+    const uint32_t word = words[i * sizeof(T) / sizeof(uint32_t)];
+    if (std::is_same_v<T, float>) return __uint_as_float(word);
+    if (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(word >> (i % 2 * 16)));
+    return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+  }
 
   __device__ Floats Widen() const {
     Floats values;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = static_cast<float>(at[i]);
+    for (int i = 0; i < kVector; ++i) values[i] = (*this)[i];
     return values;
   }
 };
@@ -72,19 +80,20 @@ __device__ Packed<T> Narrow(const Floats& values) {
 #pragma unroll
   for (int i = 0; i < kVector; i += 2) {
     if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-      *reinterpret_cast<__nv_bfloat162*>(&packed.at[i]) =
+      *reinterpret_cast<__nv_bfloat162*>(&packed.words[i / 2]) =
           __floats2bfloat162_rn(values[i], values[i + 1]);
     } else if constexpr (std::is_same_v<T, __half>) {
-      *reinterpret_cast<__half2*>(&packed.at[i]) = __floats2half2_rn(values[i], values[i + 1]);
+      *reinterpret_cast<__half2*>(&packed.words[i / 2]) =
+          __floats2half2_rn(values[i], values[i + 1]);
     } else {
-      packed.at[i] = values[i];
-      packed.at[i + 1] = values[i + 1];
+      packed.words[i] = __float_as_uint(values[i]);
+      packed.words[i + 1] = __float_as_uint(values[i + 1]);
     }
   }
   return packed;
 }
 
-// Copies through uint4, since nvcc would copy a struct of 16-bit floats element by element.
+// In 16-byte accesses.
 template <typename T>
 __device__ void CopyPacked(const void* from, void* to) {
 #pragma unroll

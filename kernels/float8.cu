@@ -6,9 +6,9 @@
 namespace ft::kernels {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512;
 // Vectors of a row that a thread keeps in registers. The rest of a longer row is read twice.
-constexpr int kHeld = 4;
+constexpr int kHeld = 8;
 
 // In a transposition a thread turns a patch of kPatchRows rows. A warp takes 8 patches across and
 // 4 down, so both its reads and its writes fill whole sectors.
@@ -42,23 +42,28 @@ __device__ float Magnitude(const Floats& x, float so_far) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
     QuantizeRowsKernel(const QuantizeArgs args, const float* factors) {
   const int64_t row = int64_t{blockIdx.x} * args.width;
   const int stride = blockDim.x * kVector;
   const int first = threadIdx.x * kVector;
-  const auto read = [&](int column) {
-    const Floats x = Load<T>(args.x, row + column);
-    return factors ? x * Load<float>(factors, column) : x;
+  const auto factored = [&](const Packed<T>& x, int column) {
+    return factors ? x.Widen() * Load<float>(factors, column) : x.Widen();
   };
-  Floats held[kHeld] = {};
+  const auto read = [&](int column) {
+    return factored(LoadPacked<T>(args.x, row + column), column);
+  };
+  Packed<T> held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (first + i * stride < args.width) held[i] = read(first + i * stride);
+    if (first + i * stride < args.width) held[i] = LoadPacked<T>(args.x, row + first + i * stride);
   }
   float top = kSmallestMagnitude;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) top = Magnitude(held[i], top);
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = first + i * stride;
+    if (column < args.width) top = Magnitude(factored(held[i], column), top);
+  }
   for (int column = first + kHeld * stride; column < args.width; column += stride) {
     top = Magnitude(read(column), top);
   }
@@ -72,7 +77,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (first + i * stride < args.width) write(first + i * stride, held[i]);
+    const int column = first + i * stride;
+    if (column < args.width) write(column, factored(held[i], column));
   }
   for (int column = first + kHeld * stride; column < args.width; column += stride) {
     write(column, read(column));
@@ -101,8 +107,7 @@ __global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const Quantiz
   for (int j = 0; j < kVector; ++j) {
     float top = kSmallestMagnitude;
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i)
-      top = fmaxf(top, fabsf(static_cast<float>(patch[i].at[j])));
+    for (int i = 0; i < kPatchRows; ++i) top = fmaxf(top, fabsf(patch[i][j]));
     top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, kPatchesAcross));
     top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2 * kPatchesAcross));
     if (threadIdx.x % kWarp / kPatchesAcross == j % 4 && column < args.width) {
@@ -123,7 +128,7 @@ __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const Quan
 #pragma unroll
   for (int j = 0; j < kVector; ++j) {
     const float inverse = 1 / scales[j];
-    const auto at = [&](int i) { return static_cast<float>(patch[i].at[j]) * inverse; };
+    const auto at = [&](int i) { return patch[i][j] * inverse; };
     const auto four = [&](int i) { return FourBytes(at(i), at(i + 1), at(i + 2), at(i + 3)); };
     *reinterpret_cast<uint4*>(args.values + (column + j) * padded_rows + row) = {four(0), four(4),
                                                                                  four(8), four(12)};

@@ -43,29 +43,45 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
   }
 }
 
-template <typename T, bool kTrained>
-__global__ void __launch_bounds__(kMaxThreads)
-    RmsNormBackwardKernel(const RmsNormBackwardArgs args) {
-  Floats d_weight[kItems] = {};
-  for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
-    const int64_t row = index * args.width;
-    const float inverse_rms = args.inverse_rms[index];
-    Packed<T> x[kItems];
-    Packed<T> dy[kItems];
-    Packed<T> d_residual[kItems];
+// A thread's part of a row of the backward pass's inputs.
+template <typename T>
+struct BackwardRow {
+  Packed<T> x[kItems];
+  Packed<T> dy[kItems];
+  Packed<T> d_residual[kItems];
+  float inverse_rms;
+
+  __device__ void Read(const RmsNormBackwardArgs& args, int64_t index) {
+    if (index >= args.rows) return;
+    inverse_rms = args.inverse_rms[index];
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (Column(i) >= args.width) continue;
-      x[i] = LoadPacked<T>(args.x, row + Column(i));
-      dy[i] = LoadPacked<T>(args.gradient, row + Column(i));
-      if (args.d_residual) d_residual[i] = LoadPacked<T>(args.d_residual, row + Column(i));
+      const int64_t offset = index * args.width + Column(i);
+      x[i] = LoadPacked<T>(args.x, offset);
+      dy[i] = LoadPacked<T>(args.gradient, offset);
+      if (args.d_residual) d_residual[i] = LoadPacked<T>(args.d_residual, offset);
     }
+  }
+};
+
+// A block takes rows in turn, and loads the next while it works on one.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    RmsNormBackwardKernel(const RmsNormBackwardArgs args) {
+  Floats d_weight[kItems] = {};
+  BackwardRow<T> next;
+  next.Read(args, blockIdx.x);
+  for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
+    const int64_t row = index * args.width;
+    const auto [x, dy, d_residual, inverse_rms] = next;
+    next.Read(args, index + gridDim.x);
     float along = 0;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
       if (Column(i) >= args.width) continue;
       const Floats product = dy[i].Widen() * x[i].Widen() * inverse_rms;
-      if (kTrained) d_weight[i] += product;
+      d_weight[i] += product;
       along += Dot(product, Load<T>(args.weight, Column(i)));
     }
     along = BlockReduce<Add>(along) * inverse_rms / args.width;
@@ -81,7 +97,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (!kTrained || Column(i) >= args.width) continue;
+    if (!args.d_weight_parts || Column(i) >= args.width) continue;
     Store<float>(args.d_weight_parts, int64_t{blockIdx.x} * args.width + Column(i), d_weight[i]);
   }
 }
@@ -96,19 +112,13 @@ void AddRmsNorm(const AddRmsNormArgs& args, Stream stream) {
 
 int RmsNormBackwardParts(int64_t rows, int width) {
   // As many blocks as are resident at once: more would only add parts to sum.
-  return std::min<int64_t>(rows, Multiprocessors() * std::max(1, 768 / NormThreads(width)));
+  return std::min<int64_t>(rows, Multiprocessors() * (kMaxThreads / NormThreads(width)));
 }
 
 void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream) {
   Dispatch("RmsNormBackward", args.type, [&](auto element) {
-    using T = decltype(element);
-    const int threads = NormThreads(args.width);
-    if (args.d_weight_parts) {
-      const int parts = RmsNormBackwardParts(args.rows, args.width);
-      RmsNormBackwardKernel<T, true><<<parts, threads, 0, stream>>>(args);
-    } else {
-      RmsNormBackwardKernel<T, false><<<args.rows, threads, 0, stream>>>(args);
-    }
+    const int parts = RmsNormBackwardParts(args.rows, args.width);
+    RmsNormBackwardKernel<decltype(element)><<<parts, NormThreads(args.width), 0, stream>>>(args);
   });
 }
 

@@ -4,7 +4,8 @@
 namespace ft::kernels {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 64;
+constexpr int kBackwardBlocksToAMultiprocessor = 10;
 
 // Element i of a head turns with element i + head_dim / 2, so a thread holds a vector of each half.
 struct Halves {
@@ -63,99 +64,122 @@ __device__ Halves Turn(const Halves& x, const Halves& angle, float direction) {
   return turned;
 }
 
+// A block takes a token at a time, and its groups of lanes take the token's heads in turn.
+struct Head {
+  enum Role { kQ, kK, kV, kNone };
+
+  Role role;
+  int64_t fused;  // Where it is in `qkv`.
+  void* split;    // The array that holds it apart, and where in that.
+  int64_t apart;
+
+  __device__ Head(const RopeInputs& in, const Heads& heads, const Seat& seat, int64_t token,
+                  int head) {
+    const int all = in.q_heads + 2 * in.kv_heads;
+    role = !seat.active || head >= all ? kNone
+           : head < in.q_heads         ? kQ
+           : head < all - in.kv_heads  ? kK
+                                       : kV;
+    fused = (token * all + head) * in.head_dim;
+    split = role == kQ ? heads.q : role == kK ? heads.k : heads.v;
+    const int first = role == kQ ? 0 : role == kK ? in.q_heads : all - in.kv_heads;
+    apart = (token * (role == kQ ? in.q_heads : in.kv_heads) + head - first) * in.head_dim;
+  }
+
+  __device__ bool turns() const { return role == kQ || role == kK; }
+};
+
 __device__ Halves ReadAngle(const RopeInputs& in, const Seat& seat, int64_t token) {
   if (!seat.active) return {};
   return seat.Read<float>(in.table, int64_t{in.positions[token]} * in.head_dim);
 }
 
 template <typename T, bool kNorm>
-__global__ void __launch_bounds__(kThreads)
-    RopeKernel(const RopeInputs in, void* out, int64_t out_stride) {
+__global__ void __launch_bounds__(kThreads) RopeKernel(const RopeInputs in, const Heads out) {
   const Seat seat(in.head_dim);
-  const int64_t token = blockIdx.x;
-  const int heads = in.q_heads + in.kv_heads;
-  const Halves angle = ReadAngle(in, seat, token);
-  for (int first = 0; first < heads; first += seat.groups) {
-    const int head = first + seat.group;
-    const bool active = seat.active && head < heads;
+  const Halves angle = ReadAngle(in, seat, blockIdx.x);
+  for (int first = 0; first < in.q_heads + 2 * in.kv_heads; first += seat.groups) {
+    const Head head(in, out, seat, blockIdx.x, first + seat.group);
     Halves x = {};
-    if (active) x = seat.Read<T>(in.qkv, (token * (heads + in.kv_heads) + head) * in.head_dim);
-    if (kNorm) x = x * InverseRms(seat.HeadDot(x, x), in.head_dim, in.epsilon);
-    if (!active) continue;
-    if (kNorm) x = x * seat.Read<T>(head < in.q_heads ? in.q_norm : in.k_norm, 0);
-    seat.Write<T>(out, token * out_stride + head * in.head_dim, Turn(x, angle, 1));
+    if (head.role != Head::kNone) x = seat.Read<T>(in.qkv, head.fused);
+    const float inverse_rms = kNorm ? InverseRms(seat.HeadDot(x, x), in.head_dim, in.epsilon) : 1;
+    if (head.turns()) {
+      if (kNorm)
+        x = x * inverse_rms * seat.Read<T>(head.role == Head::kQ ? in.q_norm : in.k_norm, 0);
+      x = Turn(x, angle, 1);
+    }
+    if (head.role != Head::kNone) seat.Write<T>(head.split, head.apart, x);
   }
 }
 
 // Sums the block's groups into one part of a norm's weight gradient.
-__device__ void WritePart(const Seat& seat, const Halves& d_weight, float* part) {
-  __shared__ Halves of_thread[kThreads];
-  of_thread[threadIdx.x] = d_weight;
-  __syncthreads();
+__device__ void WritePart(const Seat& seat, const Halves* of_thread, float* part) {
   if (seat.group != 0 || !seat.active) return;
-  Halves sum = d_weight;
-  for (int group = 1; group < seat.groups; ++group) {
+  Halves sum = {};
+  for (int group = 0; group < seat.groups; ++group)
     sum += of_thread[group * seat.lanes + threadIdx.x];
-  }
   seat.Write<float>(part, 0, sum);
 }
 
-// blockIdx.y picks q, k or v. A block's groups take (token, head) pairs in turn.
 template <typename T, bool kNorm>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kNorm ? kBackwardBlocksToAMultiprocessor : 1)
     RopeBackwardKernel(const RopeInputs in, const RopeGradients out) {
   const Seat seat(in.head_dim);
-  const int which = blockIdx.y;
-  const unsigned heads = which == 0 ? in.q_heads : in.kv_heads;
-  const int first_head = which == 0 ? 0 : in.q_heads + (which - 1) * in.kv_heads;
-  const void* source = which == 0 ? out.dq : which == 1 ? out.dk : out.dv;
-  const unsigned pairs = in.tokens * heads;
-  Halves d_weight = {};
-  for (unsigned first = blockIdx.x * seat.groups; first < pairs; first += gridDim.x * seat.groups) {
-    const unsigned pair = first + seat.group;
-    const bool active = seat.active && pair < pairs;
-    const int64_t token = pair / heads;
-    const int64_t fused =
-        (token * (in.q_heads + 2 * in.kv_heads) + first_head + pair % heads) * in.head_dim;
-    Halves d = {};
-    Halves x = {};
-    if (active) d = seat.Read<T>(source, int64_t{pair} * in.head_dim);
-    if (active && which != 2) {
-      if (kNorm) x = seat.Read<T>(in.qkv, fused);
-      d = Turn(d, ReadAngle(in, seat, token), -1);
+  Halves d_q_norm = {};
+  Halves d_k_norm = {};
+  for (int64_t token = blockIdx.x; token < in.tokens; token += gridDim.x) {
+    for (int first = 0; first < in.q_heads + 2 * in.kv_heads; first += seat.groups) {
+      const Head head(in, out.d_heads, seat, token, first + seat.group);
+      Halves d = {};
+      Halves x = {};
+      if (head.role != Head::kNone) d = seat.Read<T>(head.split, head.apart);
+      if (head.turns()) {
+        if (kNorm) x = seat.Read<T>(in.qkv, head.fused);
+        d = Turn(d, ReadAngle(in, seat, token), -1);
+      }
+      if (kNorm) {
+        const float inverse_rms = InverseRms(seat.HeadDot(x, x), in.head_dim, in.epsilon);
+        if (head.turns()) {
+          x = x * inverse_rms;
+          if (head.role == Head::kQ) d_q_norm += d * x;
+          if (head.role == Head::kK) d_k_norm += d * x;
+          d = d * seat.Read<T>(head.role == Head::kQ ? in.q_norm : in.k_norm, 0) * inverse_rms;
+        }
+        d += x * (-seat.HeadDot(d, x) / in.head_dim);
+      }
+      if (head.role != Head::kNone) seat.Write<T>(out.d_qkv, head.fused, d);
     }
-    if (kNorm && which != 2) {
-      const float inverse_rms = InverseRms(seat.HeadDot(x, x), in.head_dim, in.epsilon);
-      x = x * inverse_rms;
-      d_weight += d * x;
-      if (active) d = d * seat.Read<T>(which == 0 ? in.q_norm : in.k_norm, 0);
-      d += x * (-seat.HeadDot(d, x) / in.head_dim);
-      d = d * inverse_rms;
-    }
-    if (active) seat.Write<T>(out.d_qkv, fused, d);
   }
-  if (kNorm && out.d_norm_parts && which != 2) {
-    WritePart(seat, d_weight, out.d_norm_parts + (which * gridDim.x + blockIdx.x) * in.head_dim);
+  if (!kNorm || !out.d_norm_parts) return;
+  __shared__ Halves of_thread[2][kThreads];
+  of_thread[0][threadIdx.x] = d_q_norm;
+  of_thread[1][threadIdx.x] = d_k_norm;
+  __syncthreads();
+  for (int i = 0; i < 2; ++i) {
+    WritePart(seat, of_thread[i], out.d_norm_parts + (i * gridDim.x + blockIdx.x) * in.head_dim);
   }
 }
 
 }  // namespace
 
-void Rope(const RopeInputs& in, void* out, int64_t out_stride, Stream stream) {
+void Rope(const RopeInputs& in, const Heads& out, Stream stream) {
   Dispatch("Rope", in.type, [&](auto element) {
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeKernel<T, true> : RopeKernel<T, false>;
-    kernel<<<in.tokens, kThreads / 2, 0, stream>>>(in, out, out_stride);
+    kernel<<<in.tokens, kThreads, 0, stream>>>(in, out);
   });
 }
 
-int RopeBackwardParts(int64_t tokens) { return std::min<int64_t>(tokens, Multiprocessors() * 12); }
+int RopeBackwardParts(int64_t tokens) {
+  return std::min<int64_t>(tokens, Multiprocessors() * kBackwardBlocksToAMultiprocessor);
+}
 
 void RopeBackward(const RopeInputs& in, const RopeGradients& gradients, Stream stream) {
   Dispatch("RopeBackward", in.type, [&](auto element) {
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeBackwardKernel<T, true> : RopeBackwardKernel<T, false>;
-    kernel<<<dim3(RopeBackwardParts(in.tokens), 3), kThreads, 0, stream>>>(in, gradients);
+    const int blocks = gradients.d_norm_parts ? RopeBackwardParts(in.tokens) : in.tokens;
+    kernel<<<blocks, kThreads, 0, stream>>>(in, gradients);
   });
 }
 

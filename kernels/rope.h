@@ -21,14 +21,18 @@ struct RopeInputs {
   float epsilon;
 };
 
-// Normalises and rotates the q and k heads into `out`, whose tokens are `out_stride` elements
-// apart. `out` may be `qkv`.
-void Rope(const RopeInputs& in, void* out, int64_t out_stride, Stream stream);
+// Apart and dense, because cuDNN's backward pass is wrong unless q and k lie as their gradients do.
+struct Heads {
+  void* q;  // [tokens, q_heads, head_dim]
+  void* k;  // [tokens, kv_heads, head_dim]
+  void* v;
+};
+
+// Splits the heads, and normalises and rotates q and k.
+void Rope(const RopeInputs& in, const Heads& out, Stream stream);
 
 struct RopeGradients {
-  const void* dq;  // [tokens, q_heads, head_dim]
-  const void* dk;  // [tokens, kv_heads, head_dim]
-  const void* dv;
+  Heads d_heads;
   void* d_qkv;
   float* d_norm_parts;  // [2 (q, k), RopeBackwardParts(), head_dim], for SumParts. May be null.
 };

@@ -34,6 +34,8 @@ class Workload:
     lora_rank: int = 0
     memory_cap_gib: int = 0
     float32_weights: bool = False
+    # Rows use only this many tokens. With few, a router sends nearly all to the same experts.
+    distinct_tokens: int = 0
     # Further keys of the product's job.
     job: dict[str, Any] = field(default_factory=dict)
     # A JSONL of `input_ids` and `labels` that takes the place of "chat" rows.
@@ -79,7 +81,7 @@ def endless_rows(work: Workload) -> Iterator[Row]:
         elif work.rows == "chat":
             length = max(16, min(work.length, int(rng.lognormvariate(5.7, 0.8))))
             prompt = int(0.35 * length)
-        yield labelled(rng.choices(range(work.config["vocab_size"]), k=length), prompt)
+        yield labelled(rng.choices(range(work.distinct_tokens or work.config["vocab_size"]), k=length), prompt)
 
 
 def step_rows(work: Workload) -> list[list[Row]]:

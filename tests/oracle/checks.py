@@ -60,6 +60,15 @@ def eval_losses(run):
     return [event["loss"] for event in run.of("eval")]
 
 
+def artifacts(run, kind):
+    return [Path(event["path"]) for event in run.of("artifact") if event["kind"] == kind]
+
+
+def trace_events(folder, category):
+    events = json.loads((folder / "rank-0.trace.json").read_text())["traceEvents"]
+    return [event for event in events if event.get("cat") == category]
+
+
 def assert_same_weights(folder, expected_folder, tolerance):
     ours, expected = weights(folder), weights(expected_folder)
     assert ours and ours.keys() == expected.keys()

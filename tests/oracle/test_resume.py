@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from oracle.checks import ROWS, assert_refused, assert_same_weights, eval_losses, job
+from oracle.checks import ROWS, artifacts, assert_refused, assert_same_weights, eval_losses, job
 from oracle.test_dpo import dpo_job
-from support.jobs import ON_GPU, write_rows
+from support.jobs import write_rows
 
 # The trainer runs some ten steps ahead of a test at most, so a stop after step 21 falls in the
 # second epoch, and inside the warm-up or after it as `warmup_steps` says.
@@ -32,8 +32,7 @@ def stop(trainer, spec, after=21):
 
 def checkpoints(run):
     """Those that are left, oldest first."""
-    paths = [Path(event["path"]) for event in run.of("artifact") if event["kind"] == "CHECKPOINT"]
-    return [path for path in paths if path.exists()]
+    return [path for path in artifacts(run, "CHECKPOINT") if path.exists()]
 
 
 def assert_resumes_exactly(trainer, spec):
@@ -70,7 +69,6 @@ def test_dpo_keeps_its_reference_over_a_resume(trainer, models):
     assert_resumes_exactly(trainer, spec)
 
 
-@pytest.mark.skipif(ON_GPU, reason="needs 3 devices")
 def test_a_checkpoint_loads_at_another_number_of_ranks_and_from_another_folder(trainer, models):
     spec = job(trainer, models.pretrained("odd")) | EPOCHS
     whole = trainer.run(spec)

@@ -2,9 +2,7 @@ import pytest
 from pytest import approx
 
 from oracle.checks import EVAL_ROWS, ROWS, assert_same_run, job
-from support.jobs import ON_GPU, Trainer
-
-pytestmark = pytest.mark.skipif(ON_GPU, reason="needs up to 4 devices")
+from support.jobs import Trainer
 
 # Tied, and of sizes that no number of ranks divides. The last step and the evaluation have one row,
 # so most ranks have none there.

@@ -182,6 +182,9 @@ class Trainer(Runner):
         with job.with_suffix(".log").open("a") as log:
             for rank in range(ranks):
                 own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+                if ON_GPU:
+                    # NCCL lets ranks share a GPU if it takes them for different machines.
+                    own |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
                 process = subprocess.Popen(
                     [BIN / "ft-trainer", job, *flags],
                     env=shared | own,

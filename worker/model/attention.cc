@@ -8,17 +8,13 @@ namespace {
 ops::RopeInputs RopeOf(const Pass& pass, const UnitView& unit, const BlockLayout& block,
                        const Tensor& qkv) {
   return {.qkv = qkv,
+          .q_heads = pass.layout.config.heads,
           .kv_heads = pass.layout.config.kv_heads,
           .positions = pass.batch.positions,
           .table = pass.rope_table,
           .q_norm = unit.Weight(block.q_norm),
           .k_norm = unit.Weight(block.k_norm),
           .epsilon = pass.layout.config.norm_epsilon};
-}
-
-ops::Qkv HeadsOf(const hub::ModelConfig& config, const SavedAttention& saved) {
-  return {saved.qk.narrow(1, 0, config.heads), saved.qk.narrow(1, config.heads, config.kv_heads),
-          saved.qkv.narrow(1, config.heads + config.kv_heads, config.kv_heads)};
 }
 
 }  // namespace
@@ -33,9 +29,10 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
   saved.qkv = qkv.Forward(saved.normed.output, saved.qkv_low).unflatten(1, {-1, config.head_dim});
   if (keep != Keep::kEverything || !qkv.NeedsInput()) saved.normed.output.reset();
 
-  saved.qk = pass.ops.Rope(RopeOf(pass, unit, block, saved.qkv));
-  saved.attended = pass.ops.Attention(HeadsOf(config, saved), pass.batch.rows, block.window);
-  if (keep != Keep::kEverything && config.qk_norm) saved.qk.reset();
+  saved.heads = pass.ops.Rope(RopeOf(pass, unit, block, saved.qkv));
+  if (!config.qk_norm) saved.qkv.reset();
+  saved.attended = pass.ops.Attention(saved.heads, pass.batch.rows, block.window);
+  if (keep != Keep::kEverything && config.qk_norm) saved.heads = {};
 
   const Linear output(pass, unit, block.output);
   const Tensor mixed = saved.attended.output.flatten(1);
@@ -51,10 +48,10 @@ Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayo
   Tensor d_mixed = output.BackwardInput(d_residual).view_as(saved.attended.output);
   output.BackwardWeights(d_residual, saved.attended.output.flatten(1), saved.output_low);
 
-  ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
-  if (!saved.qk.defined()) saved.qk = pass.ops.Rope(rope);
-  ops::Qkv d_heads = pass.ops.AttentionBackward(HeadsOf(pass.layout.config, saved), pass.batch.rows,
-                                                block.window, saved.attended, d_mixed);
+  const ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
+  if (!saved.heads.q.defined()) saved.heads = pass.ops.Rope(rope);
+  ops::Qkv d_heads = pass.ops.AttentionBackward(saved.heads, pass.batch.rows, block.window,
+                                                saved.attended, d_mixed);
   d_mixed.reset();
   const Tensor d_qkv =
       pass.ops.RopeBackward(rope, d_heads, unit.Gradient(block.q_norm), unit.Gradient(block.k_norm))

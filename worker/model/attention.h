@@ -8,9 +8,9 @@ namespace ft::model {
 struct SavedAttention {
   ops::Normed normed;
   Tensor qkv_low;
+  // Only QK-norm needs it. `heads` can then be made again from it.
   Tensor qkv;
-  // The rotated q and k: a view of `qkv`, unless QK-norm needs them as they were.
-  Tensor qk;
+  ops::Qkv heads;
   ops::Attended attended;
   Tensor output_low;
 };

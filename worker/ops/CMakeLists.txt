@@ -1,8 +1,9 @@
 # at::parallel_for is inline OpenMP. It must use the runtime that LibTorch brings.
-ft_library(ft_ops HOT
+ft_library(ft_ops
   SOURCES device.cc plain_attention.cc plain_float8.cc plain_layers.cc plain_loops.cc
   DEPS ft_common wheel::torch ${wheels}/torch/lib/libgomp.so.1)
-target_compile_options(ft_ops PRIVATE -fopenmp -fno-math-errno -fno-trapping-math)
+target_compile_options(ft_ops PRIVATE -O2 -fopenmp -fno-math-errno -fno-trapping-math)
+ft_always_unity(ft_ops)
 
 if(NOT FT_CUDA)
   target_sources(ft_ops PRIVATE no_cuda.cc)
@@ -14,6 +15,6 @@ ft_library(ft_cudnn_graphs SOURCES cuda/cudnn_graphs.cc DEPS wheel::cudnn wheel:
 target_compile_definitions(ft_cudnn_graphs PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 target_compile_options(ft_cudnn_graphs PRIVATE -fvisibility=hidden -fvisibility-inlines-hidden)
 
-target_sources(ft_ops PRIVATE cuda/cublas.cc cuda/cuda_device.cc cuda/cuda_ops.cc
-                              cuda/cudnn_attention.cc)
+target_sources(ft_ops PRIVATE cuda/attention.cc cuda/cublas.cc cuda/cuda_device.cc
+                              cuda/cuda_ops.cc cuda/cudnn_attention.cc)
 target_link_libraries(ft_ops PUBLIC ft_cudnn_graphs ft_kernels wheel::torch_cuda)

@@ -63,8 +63,8 @@ class Device {
   // Says that the lasting buffers exist, and that what follows comes and goes in varying sizes.
   virtual void BeginSteps();
   virtual MemoryUse memory() const;
-  // From now on, remembers what allocated each block.
-  virtual void RecordAllocations() {}
+  // From now on, remembers each allocation, and with `stacks` the calls that made it.
+  virtual void RecordAllocations(bool /*stacks*/) {}
   // The pickle that PyTorch's memory viewer opens. Empty on a CPU.
   virtual std::string MemorySnapshot() const { return ""; }
 

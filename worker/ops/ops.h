@@ -46,14 +46,13 @@ struct Normed {
 
 struct RopeInputs {
   Tensor qkv;  // [tokens, q_heads + 2 * kv_heads, head_dim]
+  int64_t q_heads = 0;
   int64_t kv_heads = 0;
   Tensor positions;
   Tensor table;   // fp32 [positions, head_dim]: the cosines, then the sines.
   Tensor q_norm;  // Undefined, with `k_norm`, for a model without QK-norm.
   Tensor k_norm;
   double epsilon = 0;
-
-  int64_t q_heads() const { return qkv.size(1) - 2 * kv_heads; }
 };
 
 // Where a micro-batch's rows start and end. Attention never crosses a boundary.
@@ -68,7 +67,7 @@ struct RowBounds {
   mutable std::map<int64_t, Tensor> derived;
 };
 
-// Each is [tokens, heads, head_dim].
+// Each is a dense [tokens, heads, head_dim].
 struct Qkv {
   Tensor q;
   Tensor k;
@@ -116,8 +115,9 @@ class Ops {
   virtual Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                                  const Tensor& d_residual, const Sink& d_weight);
 
-  // The q and k heads, normalised and rotated. Without QK-norm it overwrites them in `qkv`.
-  virtual Tensor Rope(const RopeInputs& in);
+  // Splits the heads, and normalises and rotates q and k.
+  virtual Qkv Rope(const RopeInputs& in);
+  // Only QK-norm needs `in.qkv`.
   virtual Tensor RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
                               const Sink& d_k_norm);
 

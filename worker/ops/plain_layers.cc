@@ -96,13 +96,13 @@ Tensor Ops::RmsNormBackward(const Normed& normed, const Tensor& weight, const Te
   return d_input.to(d_output.scalar_type());
 }
 
-Tensor Ops::Rope(const RopeInputs& in) {
-  const Tensor qk = in.qkv.narrow(1, 0, in.q_heads() + in.kv_heads);
-  if (!in.q_norm.defined()) return qk.copy_(Turn(in, qk, 1));
-  const Tensor unit = qk * InverseRms(Wide(qk), in.epsilon);
-  unit.slice(1, 0, in.q_heads()).mul_(in.q_norm);
-  unit.slice(1, in.q_heads()).mul_(in.k_norm);
-  return Turn(in, unit, 1).to(qk.scalar_type());
+Qkv Ops::Rope(const RopeInputs& in) {
+  const auto heads = in.qkv.split_with_sizes({in.q_heads, in.kv_heads, in.kv_heads}, 1);
+  const auto turn = [&](const Tensor& x, const Tensor& weight) {
+    const Tensor normed = weight.defined() ? (x * InverseRms(Wide(x), in.epsilon)).mul_(weight) : x;
+    return Turn(in, normed, 1).to(x.scalar_type());
+  };
+  return {turn(heads[0], in.q_norm), turn(heads[1], in.k_norm), heads[2].contiguous()};
 }
 
 Tensor Ops::RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
@@ -115,9 +115,9 @@ Tensor Ops::RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink&
     return NormBackward(x, InverseRms(x, in.epsilon), weight, turned, d_weight);
   };
   return at::cat({undo(gradients.q, 0, in.q_norm, d_q_norm),
-                  undo(gradients.k, in.q_heads(), in.k_norm, d_k_norm), Wide(gradients.v)},
+                  undo(gradients.k, in.q_heads, in.k_norm, d_k_norm), Wide(gradients.v)},
                  1)
-      .to(in.qkv.scalar_type());
+      .to(gradients.q.scalar_type());
 }
 
 Tensor Ops::Swiglu(const Tensor& gate_up, const Tensor& row_scale) {

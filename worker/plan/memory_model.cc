@@ -12,6 +12,8 @@ using weights::UnitId;
 
 // cuBLAS's workspace, the RoPE table's start, the batch, and the allocator's rounding.
 constexpr int64_t kSmallThings = 48 << 20;
+// On a CPU the process's own code and libraries count too.
+constexpr int64_t kProcessBytes = 450 << 20;
 
 int64_t Bytes(c10::ScalarType type) { return static_cast<int64_t>(c10::elementSize(type)); }
 
@@ -33,7 +35,7 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
   const int64_t width = block.down.weight.shape.back() * copies * element;
   const int64_t rank = layout.adapter ? layout.adapter->rank * element : 0;
   const int64_t routing = sparse ? 4 * config.experts.count + 24 * copies : 0;
-  const int64_t rotated = config.qk_norm ? q + kv : 0;
+  const int64_t rotated = config.qk_norm ? q + 2 * kv : 0;
 
   const int64_t attention = hidden + 2 * q + 2 * kv + 4 * config.heads + 4 * rank;
   const int64_t mlp = hidden + 2 * width + routing + 3 * rank * copies;
@@ -118,8 +120,8 @@ MemoryEstimate CostModel::Memory(const Plan& plan) const {
   const int64_t element = Bytes(storage.compute_type);
   const UnitId last = layout_.last_unit();
 
-  MemoryEstimate now = {.activations =
-                            kSmallThings + workload_.longest_item * layout_.config.head_dim * 4};
+  MemoryEstimate now = {.activations = (machine_.device.gpu ? kSmallThings : kProcessBytes) +
+                                       workload_.longest_item * layout_.config.head_dim * 4};
   std::vector<UnitBytes> units;
   std::vector<BlockBytes> blocks(last + 1);
   int64_t largest_fetch = 0;

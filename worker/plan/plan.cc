@@ -152,7 +152,6 @@ class Planner {
   }
 
   std::vector<int64_t> LogitChunks(int64_t tokens) const {
-    // The graphs' padding must fit in the one chunk too.
     std::vector<int64_t> chunks = {std::max(tokens, workload_.longest_item)};
     if (!machine_.device.gpu) return {std::min<int64_t>(chunks[0], 512)};
     for (const int64_t chunk : {4096, 2048, 1024, 256}) {
@@ -243,8 +242,11 @@ class Planner {
     const MemoryEstimate memory = costs_.Memory(plan);
     const bool room =
         2 * memory.total() - memory.weights - memory.optimizer <= machine_.memory_bytes;
+    // A graph saves the gaps between kernels, and costs the filler. Steps of one size need none.
+    const bool steady =
+        workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens;
     return machine_.device.gpu && kernels_fit && simple && room &&
-           costs_.DeviceSeconds(plan) < 2 * costs_.LaunchSeconds(plan);
+           costs_.DeviceSeconds(plan) < (steady ? 12 : 2) * costs_.LaunchSeconds(plan);
   }
 
   [[noreturn]] void Refuse() const {

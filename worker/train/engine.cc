@@ -60,6 +60,19 @@ void Engine::Initialize(bool trained_too, const ProgressReporter& progress) {
   optimizer_.Publish();
 }
 
+HeldMemory Engine::Held() const {
+  HeldMemory held;
+  for (weights::UnitId unit = 0; unit <= job_.layout.last_unit(); ++unit) {
+    for (const weights::Kind kind : weights::kKinds) {
+      const Tensor& data = store_.shard(unit, kind).data;
+      if (data.defined())
+        (plan_.storage.Of(unit, kind).on_host ? held.on_host : held.weights) += data.nbytes();
+    }
+  }
+  (plan_.storage.trained.on_host ? held.on_host : held.optimizer) += optimizer_.bytes();
+  return held;
+}
+
 StepRecord Engine::ReadRecord() const {
   StepRecord record;
   AsTensor(record).copy_(record_);

@@ -9,6 +9,14 @@
 
 namespace ft::train {
 
+// What a rank holds between steps, in bytes.
+struct HeldMemory {
+  int64_t weights = 0;
+  int64_t optimizer = 0;
+  // Of both, what is offloaded. The two above leave it out.
+  int64_t on_host = 0;
+};
+
 // A model on a device, with its optimizer: what takes a step. Every rank makes the same calls.
 class Engine {
  public:
@@ -36,6 +44,7 @@ class Engine {
   kernels::StepRecord ReadRecord() const;
   void WriteRecord(const kernels::StepRecord& record);
 
+  HeldMemory Held() const;
   const plan::Plan& plan() const { return plan_; }
 
   weights::WeightStore& store() { return store_; }

@@ -7,21 +7,16 @@
 namespace ft::train {
 namespace {
 
-std::string MemoryTable(const v1::PlanEvent& plan, const ops::MemoryUse& use) {
-  const v1::PlanEvent::Memory& parts = plan.memory();
-  std::string text = "By owner, as planned for the fullest moment of a step:\n";
-  const auto add = [&](int64_t bytes, std::string_view owner) {
-    text += fmt::format("{:>12}  {}\n", FormatBytes(bytes), owner);
-  };
-  add(parts.weights_bytes(), "weights");
-  add(parts.gradients_bytes(), "gradients");
-  add(parts.optimizer_bytes(), "optimizer");
-  add(parts.activations_bytes(), "activations");
-  add(parts.logits_bytes(), "logits");
-  text += "Measured:\n";
-  add(use.peak_bytes, "peak");
-  add(use.reserved_bytes, "reserved");
-  return text;
+using Owners = std::vector<std::pair<std::string_view, int64_t>>;
+
+// `step` is the most that the gradients, activations and logits of a step have taken.
+Owners OwnersOf(const HeldMemory& held, const ops::MemoryUse& use) {
+  return {{"weights", held.weights},
+          {"optimizer", held.optimizer},
+          {"step", use.peak_bytes - held.weights - held.optimizer},
+          {"peak", use.peak_bytes},
+          {"reserved", use.reserved_bytes},
+          {"offloaded", held.on_host}};
 }
 
 }  // namespace
@@ -33,7 +28,7 @@ Observer::Observer(Supervisor& supervisor, const Job& job, ops::Device& device,
       spec_(job.spec.profile()),
       device_(device),
       world_(world) {
-  if (spec_.has_snapshot_every_steps()) device.RecordAllocations();
+  if (spec_.has_snapshot_every_steps()) device.RecordAllocations(spec_.with_stack());
 }
 
 void Observer::RequestTrace(int64_t step) {
@@ -75,8 +70,8 @@ void Observer::WriteTable(const fs::path& folder, const std::string& table) cons
   if (world_.rank() == 0) WriteFileAtomically(folder / "summary.txt", table);
 }
 
-void Observer::AfterStep(int64_t step, const v1::PlanEvent& plan) {
-  if (SnapshotDue(step)) Snapshot(step, plan, /*alone=*/false);
+void Observer::AfterStep(int64_t step, const HeldMemory& held) {
+  if (SnapshotDue(step)) Snapshot(step, held, /*alone=*/false);
   if (trace_ && step == trace_end_) {
     const fs::path folder = Folder("trace", step);
     device_.Synchronize();
@@ -97,9 +92,16 @@ void Observer::AfterStep(int64_t step, const v1::PlanEvent& plan) {
   }
 }
 
-void Observer::Snapshot(int64_t step, const v1::PlanEvent& plan, bool alone) {
+void Observer::Snapshot(int64_t step, const HeldMemory& held, bool alone) {
   const fs::path folder = Folder("snapshot", step);
-  WriteTable(folder, MemoryTable(plan, device_.memory()));
+  std::string table;
+  std::vector<std::string> fields;
+  for (const auto& [owner, bytes] : OwnersOf(held, device_.memory())) {
+    table += fmt::format("{:>12}  {}\n", FormatBytes(bytes), owner);
+    fields.push_back(fmt::format("\"{}\": {}", owner, bytes));
+  }
+  WriteTable(folder, table);
+  WriteFileAtomically(FileOfRank(folder, "json"), fmt::format("{{{}}}\n", fmt::join(fields, ", ")));
   if (job_.device.gpu) WriteFileAtomically(FileOfRank(folder, "pickle"), device_.MemorySnapshot());
   if (!alone) world_.Barrier();
   supervisor_.Publish(v1::ArtifactEvent::SNAPSHOT, folder, step);

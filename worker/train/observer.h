@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "worker/observe/trace.h"
-#include "worker/train/job.h"
+#include "worker/train/engine.h"
 
 namespace ft::train {
 
@@ -19,10 +19,10 @@ class Observer {
   // Whether there is something to do after `step`, for which the device must first be idle.
   bool Due(int64_t step) const;
   // `step` is 0 once the model is loaded.
-  void AfterStep(int64_t step, const v1::PlanEvent& plan);
+  void AfterStep(int64_t step, const HeldMemory& held);
 
   // With `alone`, this rank does not wait for the others, which may be stuck in a collective.
-  void Snapshot(int64_t step, const v1::PlanEvent& plan, bool alone);
+  void Snapshot(int64_t step, const HeldMemory& held, bool alone);
 
  private:
   int64_t NextTraceEnd(int64_t step) const;

@@ -36,6 +36,7 @@ Optimizer::Optimizer(const v1::JobSpec& spec, const model::ModelLayout& layout,
     const weights::Shard& shard = store.shard(unit, weights::kTrained);
     if (!shard.data.defined()) continue;
     const auto zeros = [&] {
+      bytes_ += shard.data.numel() * at::elementSize(plan.state_type);
       return device.Zeros(shard.data.numel(), plan.state_type, plan.trained.on_host);
     };
     shards_[unit] = {.weights = masters ? zeros() : shard.data,

@@ -30,6 +30,7 @@ class Optimizer {
   std::vector<persist::TrainedState> Moments() const;
 
   bool scales_loss() const { return config_.scales_loss; }
+  int64_t bytes() const { return bytes_; }
 
  private:
   persist::TrainedState State(std::string prefix, Tensor ops::AdamWShard::* part) const;
@@ -39,6 +40,7 @@ class Optimizer {
   kernels::AdamWConfig config_;
   // By unit.
   std::vector<ops::AdamWShard> shards_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace ft::train

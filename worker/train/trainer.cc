@@ -60,7 +60,7 @@ void Trainer::Start() {
     if (job_.dataset.paired) ScoreReference();
     if (job_.dataset.eval.size() > 0) Evaluate();
   }
-  observer_.AfterStep(progress_.step, plan_event_);
+  observer_.AfterStep(progress_.step, engine_.Held());
   last_checkpoint_ = Clock::now();
 }
 
@@ -207,8 +207,8 @@ bool Trainer::AfterStep(bool ends_epoch) {
     return true;
 
   monitor_.Drain();
-  observer_.AfterStep(step, plan_event_);
-  if (wishes.snapshot) observer_.Snapshot(step, plan_event_, /*alone=*/false);
+  observer_.AfterStep(step, engine_.Held());
+  if (wishes.snapshot) observer_.Snapshot(step, engine_.Held(), /*alone=*/false);
   if (evaluate) Evaluate();
   if (checkpoint && !Finished()) Checkpoint();
   return !wishes.stop;
@@ -231,7 +231,7 @@ v1::Outcome::Kind Trainer::Run() {
     }
     monitor_.Drain();
   } catch (const c10::OutOfMemoryError&) {
-    observer_.Snapshot(progress_.step, plan_event_, /*alone=*/true);
+    observer_.Snapshot(progress_.step, engine_.Held(), /*alone=*/true);
     throw;
   }
   checkpoints_.Commit();

@@ -93,6 +93,13 @@ class LinkedGroup : public Group {
         device_(device),
         delay_seconds_(std::stod(Environment("FT_COLLECTIVE_DELAY_MS", "0")) / 1000) {}
 
+  // After an error the other ranks may never finish what shutting down would wait for.
+  ~LinkedGroup() override {
+    std::uncaught_exceptions() > 0 ? backend_->abort() : backend_->shutdown();
+  }
+  LinkedGroup(const LinkedGroup&) = delete;
+  LinkedGroup& operator=(const LinkedGroup&) = delete;
+
   void AllGather(Tensor whole, Tensor part) override {
     Delay();
     Complete(backend_->_allgather_base(whole, part, InOrder<c10d::AllgatherOptions>()));

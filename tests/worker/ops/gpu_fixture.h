@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
@@ -40,10 +41,11 @@ inline RowBounds BoundsOf(const std::vector<int32_t>& lengths, int64_t spare = 0
   return rows;
 }
 
-// As the decoder makes them: views of one fused tensor.
 inline Qkv HeadsOf(const Tensor& fused, int64_t kv_heads) {
   const auto parts = fused.split_with_sizes({fused.size(1) - 2 * kv_heads, kv_heads, kv_heads}, 1);
-  return {parts[0], parts[1], parts[2]};
+  return {parts[0].contiguous(), parts[1].contiguous(), parts[2].contiguous()};
 }
+
+inline Tensor Joined(const Qkv& heads) { return at::cat({heads.q, heads.k, heads.v}, 1); }
 
 }  // namespace ft::ops

@@ -38,12 +38,13 @@ TEST_F(HugeTest, RmsNorm) {
 }
 
 TEST_F(HugeTest, Rope) {
-  const RopeInputs all = {Half({kRows, 34, 128}),       1,           Indices(0, 9, {kRows}),
-                          Normal({9, 128}, at::kFloat), Half({128}), Half({128})};
+  const RopeInputs all = {
+      Half({kRows, 34, 128}),       32,          1,          Indices(0, 9, {kRows}),
+      Normal({9, 128}, at::kFloat), Half({128}), Half({128})};
   RopeInputs last = all;
   last.qkv = Tail(all.qkv);
   last.positions = Tail(all.positions);
-  EXPECT_TRUE(Tail(fast().Rope(all)).equal(fast().Rope(last)));
+  EXPECT_TRUE(Tail(fast().Rope(all).q).equal(fast().Rope(last).q));
   EXPECT_TRUE(Tail(fast().RopeBackward(all, HeadsOf(all.qkv, 1), {}, {}))
                   .equal(fast().RopeBackward(last, HeadsOf(last.qkv, 1), {}, {})));
 }

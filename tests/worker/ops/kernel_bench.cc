@@ -2,6 +2,7 @@
 // of the rate of a plain copy.
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/neg.h>
 #include <fmt/core.h>
 
 #include <cmath>
@@ -33,11 +34,12 @@ double Seconds(const std::function<void()>& work) {
   return least;
 }
 
+// Of a kernel that copies. In a graph, a memcpy goes to the slower copy engines.
 double CopyRate() {
   static const double rate = [] {
     const Tensor from = Half({1 << 29});
-    const Tensor to = Half({1 << 29});
-    return 2.0 * from.nbytes() / Seconds([&] { to.copy_(from); });
+    Tensor to = Half({1 << 29});
+    return 2.0 * from.nbytes() / Seconds([&] { at::neg_out(to, from); });
   }();
   return rate;
 }
@@ -71,15 +73,15 @@ void BenchLayers(Ops& ops, const Model& model) {
 
   const Tensor norm = model.qk_norm ? Half({128}) : Tensor();
   const RopeInputs rope = {Half({model.tokens, model.q_heads + 2 * model.kv_heads, 128}),
+                           model.q_heads,
                            model.kv_heads,
                            Indices(0, 2048, {model.tokens}),
                            Normal({2048, 128}, at::kFloat),
                            norm,
                            norm};
-  const double qk_bytes = ops.Rope(rope).nbytes();
-  const Qkv heads = HeadsOf(rope.qkv, model.kv_heads);
-  const Qkv dense = {heads.q.contiguous(), heads.k.contiguous(), heads.v.contiguous()};
-  Moves("RoPE" + of, 2 * qk_bytes, [&] { ops.Rope(rope); });
+  const Qkv dense = ops.Rope(rope);
+  const double qk_bytes = dense.q.nbytes() + dense.k.nbytes();
+  Moves("RoPE" + of, 2.0 * rope.qkv.nbytes(), [&] { ops.Rope(rope); });
   Moves("RoPE backward" + of, 2.0 * rope.qkv.nbytes() + (model.qk_norm ? qk_bytes : 0),
         [&] { ops.RopeBackward(rope, dense, {norm}, {norm}); });
 

@@ -44,6 +44,7 @@ TEST_P(KernelTest, RopeMatchesInBothDirections) {
       SCOPED_TRACE(testing::Message() << tokens << " x " << head_dim << " " << norm);
       const Tensor angles = Normal({100, head_dim / 2}, at::kFloat) * 3;
       const RopeInputs in = {.qkv = Random({tokens, q_heads + 2 * kv_heads, head_dim}),
+                             .q_heads = q_heads,
                              .kv_heads = kv_heads,
                              .positions = Indices(0, 100, {tokens}),
                              .table = at::cat({angles.cos(), angles.sin()}, 1),
@@ -52,8 +53,7 @@ TEST_P(KernelTest, RopeMatchesInBothDirections) {
                              .epsilon = 1e-6};
       RopeInputs wide = in;
       for (Tensor* x : {&wide.qkv, &wide.q_norm, &wide.k_norm}) *x = Wide(*x);
-      FT_EXPECT_CLOSE(fast().Rope(in), plain.Rope(wide), Tolerance());
-      FT_EXPECT_CLOSE(in.qkv, wide.qkv, Tolerance());
+      FT_EXPECT_CLOSE(Joined(fast().Rope(in)), Joined(plain.Rope(wide)), Tolerance());
 
       const Qkv d = HeadsOf(Random(in.qkv.sizes()), kv_heads);
       const auto sink = [&, width = head_dim] {

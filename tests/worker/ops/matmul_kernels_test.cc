@@ -1,4 +1,4 @@
-#include <ATen/ops/cat.h>
+
 
 #include "tests/worker/ops/kernel_test.h"
 #include "worker/ops/cuda/cuda_ops.h"
@@ -87,8 +87,9 @@ TEST_P(KernelTest, AttentionStopsAtRowsAndWindowsOnEveryBackEnd) {
                                             {{10, 200, 3}, 3, 3, 64, 4, 0},
                                             {{1, 0}, 4, 2, 32, 0, 70},
                                             {{24, 1, 0, 15, 32, 16, 17, 0}, 6, 2, 64, 0, 0},
-                                            {{10, 31}, 2, 2, 128, 4, 0}};
-  // cuDNN on Hopper, and FlashAttention wherever runs must repeat.
+                                            {{10, 31}, 2, 2, 128, 4, 0},
+                                            {{32, 5}, 3, 1, 32, 0, 0}};
+  // Short rows take our kernel, others cuDNN on Hopper, and FlashAttention where runs must repeat.
   for (const bool deterministic : {true, false}) {
     CudaOps ops(deterministic);
     for (const AttentionCase& each : cases) {
@@ -104,8 +105,7 @@ TEST_P(KernelTest, AttentionStopsAtRowsAndWindowsOnEveryBackEnd) {
       const Tensor d = Random(in.q.sizes());
       const Qkv got = ops.AttentionBackward(in, rows, each.window, attended, d);
       const Qkv expected = plain.AttentionBackward(wide, rows, each.window, {}, Wide(d));
-      const auto joined = [](const Qkv& x) { return at::cat({x.q, x.k, x.v}, 1); };
-      FT_EXPECT_CLOSE(joined(got), joined(expected), Tolerance(1.5));
+      FT_EXPECT_CLOSE(Joined(got), Joined(expected), Tolerance(1.5));
     }
   }
 }

@@ -137,8 +137,12 @@ class CudaDevice : public Device {
             .reserved_bytes = stats.reserved_bytes[0].current};
   }
 
-  void RecordAllocations() override {
-    torch::cuda::_record_memory_history("all", "alloc", /*stacks=*/"all", /*max_entries=*/100000);
+  void RecordAllocations(bool stacks) override {
+    // The default way to name frames runs addr2line.
+    setenv("TORCH_SYMBOLIZE_MODE", "dladdr", /*replace=*/0);
+    // "python" records no frames here.
+    torch::cuda::_record_memory_history("all", "alloc", stacks ? "all" : "python",
+                                        /*max_entries=*/100000);
   }
 
   std::string MemorySnapshot() const override { return torch::cuda::_memory_snapshot_pickled(); }

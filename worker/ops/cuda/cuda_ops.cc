@@ -1,8 +1,6 @@
 #include "worker/ops/cuda/cuda_ops.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/_flash_attention_backward.h>
-#include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_grouped_mm.h>
 #include <c10/cuda/CUDAFunctions.h>
 
@@ -65,12 +63,14 @@ kernels::QuantizeArgs QuantizeArguments(const Tensor& x, const Quantized& out) {
           .scales = Data<float>(out.scales)};
 }
 
-kernels::RopeInputs RopeArguments(const RopeInputs& in) {
-  return {.type = TypeOf(in.qkv),
-          .tokens = in.qkv.size(0),
-          .q_heads = static_cast<int>(in.q_heads()),
+kernels::Heads HeadsOf(const Qkv& heads) { return {Data(heads.q), Data(heads.k), Data(heads.v)}; }
+
+kernels::RopeInputs RopeArguments(const RopeInputs& in, const Qkv& heads) {
+  return {.type = TypeOf(heads.q),
+          .tokens = heads.q.size(0),
+          .q_heads = static_cast<int>(in.q_heads),
           .kv_heads = static_cast<int>(in.kv_heads),
-          .head_dim = Width(in.qkv),
+          .head_dim = Width(heads.q),
           .qkv = Data(in.qkv),
           .positions = Data<int32_t>(in.positions),
           .table = Data<float>(in.table),
@@ -85,11 +85,6 @@ kernels::SwigluInputs SwigluArguments(const Tensor& gate_up, const Tensor& row_s
           .width = Width(gate_up) / 2,
           .gate_up = Data(gate_up),
           .row_scale = Data<float>(row_scale)};
-}
-
-// FlashAttention's bound counts the tokens before the query.
-std::optional<int64_t> FlashWindow(int64_t window) {
-  return window > 0 ? std::optional(window - 1) : std::nullopt;
 }
 
 }  // namespace
@@ -185,69 +180,32 @@ Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, cons
   return d_output;
 }
 
-Tensor CudaOps::Rope(const RopeInputs& in) {
+Qkv CudaOps::Rope(const RopeInputs& in) {
   if (!HeadFits(in.qkv)) return Ops::Rope(in);
-  Tensor qk = in.qkv.narrow(1, 0, in.q_heads() + in.kv_heads);
-  if (in.q_norm.defined()) qk = EmptyLike(qk);
-  kernels::Rope(RopeArguments(in), qk.data_ptr(), qk.stride(0), CurrentStream());
-  return qk;
+  const auto empty = [&](int64_t heads) {
+    return at::empty({in.qkv.size(0), heads, in.qkv.size(2)}, in.qkv.options());
+  };
+  Qkv out = {empty(in.q_heads), empty(in.kv_heads), empty(in.kv_heads)};
+  kernels::Rope(RopeArguments(in, out), HeadsOf(out), CurrentStream());
+  return out;
 }
 
 Tensor CudaOps::RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
                              const Sink& d_k_norm) {
-  if (!HeadFits(in.qkv)) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
-  const Qkv dense = {gradients.q.contiguous(), gradients.k.contiguous(), gradients.v.contiguous()};
-  Tensor d_qkv = EmptyLike(in.qkv);
+  const Tensor& dq = gradients.q;
+  if (!HeadFits(dq)) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
+  Tensor d_qkv = at::empty({dq.size(0), in.q_heads + 2 * in.kv_heads, dq.size(2)}, dq.options());
   Tensor parts;
   if (d_q_norm.wanted()) {
-    parts = EmptyBeside(d_qkv, {2, kernels::RopeBackwardParts(d_qkv.size(0)), Width(d_qkv)},
-                        at::kFloat);
+    parts = EmptyBeside(dq, {2, kernels::RopeBackwardParts(dq.size(0)), Width(dq)}, at::kFloat);
   }
-  kernels::RopeBackward(RopeArguments(in),
-                        {.dq = Data(dense.q),
-                         .dk = Data(dense.k),
-                         .dv = Data(dense.v),
-                         .d_qkv = Data(d_qkv),
-                         .d_norm_parts = Data<float>(parts)},
-                        CurrentStream());
+  kernels::RopeBackward(RopeArguments(in, gradients),
+                        {HeadsOf(gradients), Data(d_qkv), Data<float>(parts)}, CurrentStream());
   if (d_q_norm.wanted()) {
     PutParts(parts[0], d_q_norm);
     PutParts(parts[1], d_k_norm);
   }
   return d_qkv;
-}
-
-CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& rows) const {
-  if (in.q.scalar_type() == at::kFloat || !HeadFits(in.q)) return AttentionKind::kPlain;
-  // cuDNN's repeatable backward pass needs memory in the square of the row's length.
-  const bool cudnn = hopper_ && !deterministic_ && Width(in.q) <= 128 && rows.longest > 1;
-  return cudnn ? AttentionKind::kCudnn : AttentionKind::kFlash;
-}
-
-Attended CudaOps::Attention(const Qkv& in, const RowBounds& rows, int64_t window) {
-  const AttentionKind kind = ChooseAttention(in, rows);
-  if (kind == AttentionKind::kPlain) return Ops::Attention(in, rows, window);
-  if (kind == AttentionKind::kCudnn) return cudnn_->Forward(in, rows, window);
-  const auto result = at::_flash_attention_forward(
-      in.q, in.k, in.v, rows.on_device, rows.on_device, rows.longest, rows.longest,
-      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
-      /*scale=*/std::optional<double>(), FlashWindow(window));
-  return {std::get<0>(result), std::get<1>(result)};
-}
-
-Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
-                               const Attended& attended, const Tensor& d_output) {
-  const AttentionKind kind = ChooseAttention(in, rows);
-  if (kind == AttentionKind::kPlain) {
-    return Ops::AttentionBackward(in, rows, window, attended, d_output);
-  }
-  if (kind == AttentionKind::kCudnn) return cudnn_->Backward(in, rows, window, attended, d_output);
-  const Tensor no_dropout = EmptyBeside(in.q, {2}, at::kUInt64);
-  const auto [dq, dk, dv] = at::_flash_attention_backward(
-      d_output, in.q, in.k, in.v, attended.output, attended.log_sums, rows.on_device,
-      rows.on_device, rows.longest, rows.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
-      no_dropout, /*scale=*/std::nullopt, FlashWindow(window));
-  return {dq, dk, dv};
 }
 
 Tensor CudaOps::Swiglu(const Tensor& gate_up, const Tensor& row_scale) {

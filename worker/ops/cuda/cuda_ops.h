@@ -27,7 +27,7 @@ class CudaOps : public Ops {
                     double epsilon) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                          const Tensor& d_residual, const Sink& d_weight) override;
-  Tensor Rope(const RopeInputs& in) override;
+  Qkv Rope(const RopeInputs& in) override;
   Tensor RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
                       const Sink& d_k_norm) override;
   Attended Attention(const Qkv& in, const RowBounds& rows, int64_t window) override;
@@ -51,7 +51,7 @@ class CudaOps : public Ops {
              const AdamWShard& shard) override;
 
  private:
-  enum class AttentionKind : uint8_t { kPlain, kFlash, kCudnn };
+  enum class AttentionKind : uint8_t { kPlain, kShort, kFlash, kCudnn };
   AttentionKind ChooseAttention(const Qkv& in, const RowBounds& rows) const;
 
   bool hopper_;

@@ -19,8 +19,7 @@ cudnn::Shape ShapeOf(const Qkv& in, const RowBounds& rows, int64_t window, bool 
           .q_heads = in.q.size(1),
           .kv_heads = in.k.size(1),
           .head_dim = in.q.size(2),
-          .qk_stride = in.q.stride(0),
-          .v_stride = in.v.stride(0),
+
           .window = window < rows.longest ? window : 0};
 }
 
@@ -47,15 +46,14 @@ const CudnnAttention::PendingGraph& CudnnAttention::GraphFor(const cudnn::Shape&
 
 void CudnnAttention::Run(const cudnn::Shape& shape, const Qkv& in, const RowBounds& rows,
                          const Attended& attended, cudnn::Arguments arguments) {
-  arguments.insert({{cudnn::kQ, in.q.data_ptr()},
-                    {cudnn::kK, in.k.data_ptr()},
-                    {cudnn::kV, in.v.data_ptr()},
+  arguments.insert({{cudnn::kQ, Data(in.q)},
+                    {cudnn::kK, Data(in.k)},
+                    {cudnn::kV, Data(in.v)},
                     {cudnn::kOutput, Data(attended.output)},
                     {cudnn::kStatistics, Data(attended.log_sums)},
                     {cudnn::kLengths, Derived(rows, 0)},
-                    {cudnn::kQkOffsets, Derived(rows, shape.qk_stride)},
-                    {cudnn::kVOffsets, Derived(rows, shape.v_stride)},
-                    {cudnn::kOutputOffsets, Derived(rows, shape.q_heads * shape.head_dim)},
+                    {cudnn::kKvOffsets, Derived(rows, shape.kv_heads * shape.head_dim)},
+                    {cudnn::kQOffsets, Derived(rows, shape.q_heads * shape.head_dim)},
                     {cudnn::kStatisticsOffsets, Derived(rows, shape.q_heads)}});
   cudnn::Graph& graph = *GraphFor(shape).get();
   const Tensor workspace = EmptyBeside(in.q, {graph.workspace_bytes()}, at::kByte);
@@ -79,8 +77,7 @@ Qkv CudnnAttention::Backward(const Qkv& in, const RowBounds& rows, int64_t windo
       {{cudnn::kDOutput, Data(d_output)},
        {cudnn::kDQ, Data(gradients.q)},
        {cudnn::kDK, Data(gradients.k)},
-       {cudnn::kDV, Data(gradients.v)},
-       {cudnn::kDKvOffsets, Derived(rows, in.k.size(1) * in.k.size(2))}});
+       {cudnn::kDV, Data(gradients.v)}});
   return gradients;
 }
 

@@ -6,8 +6,8 @@
 #include <map>
 #include <stdexcept>
 
-// Only the frontend's opt-in engines call the driver. Linking it would keep the trainer from starting
-// on a machine with no GPU.
+// Only the frontend's opt-in engines call the driver. Linking it would keep the trainer from
+// starting on a machine with no GPU.
 #pragma weak cuDeviceGet
 #pragma weak cuGetErrorString
 #pragma weak cuKernelSetAttribute
@@ -39,9 +39,9 @@ class AttentionGraph : public Graph {
     graph_.set_io_data_type(shape.bfloat16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    const Node q = Describe(Input(), kQ, shape.q_heads, shape.qk_stride, kQkOffsets);
-    const Node k = Describe(Input(), kK, shape.kv_heads, shape.qk_stride, kQkOffsets);
-    const Node v = Describe(Input(), kV, shape.kv_heads, shape.v_stride, kVOffsets);
+    const Node q = LikeQ(Input(), kQ);
+    const Node k = LikeK(Input(), kK);
+    const Node v = LikeK(Input(), kV);
     shape.backward ? AddBackward(q, k, v) : AddForward(q, k, v);
     Check(graph_.build(handle_, {fe::HeurMode_t::A}));
     Check(graph_.get_workspace_size(workspace_bytes_));
@@ -73,24 +73,26 @@ class AttentionGraph : public Graph {
     return node;
   }
 
-  Node Describe(Node node, Argument argument, int64_t heads, int64_t stride, Argument offsets) {
-    const int64_t width = argument == kStatistics ? 1 : shape_.head_dim;
+  Node Describe(Node node, Argument argument, int64_t heads, int64_t width, Argument offsets) {
     node->set_uid(argument)
         .set_dim({shape_.rows, heads, shape_.longest, width})
-        .set_stride({shape_.longest * stride, width, stride, 1})
+        .set_stride({shape_.longest * heads * width, width, heads * width, 1})
         .set_ragged_offset(PerRow(offsets))
         .set_is_virtual(false);
-    if (argument == kStatistics) node->set_data_type(fe::DataType_t::FLOAT);
     return node;
   }
 
-  Node LikeOutput(const Node& node, Argument argument) {
-    return Describe(node, argument, shape_.q_heads, shape_.q_heads * shape_.head_dim,
-                    kOutputOffsets);
+  Node LikeQ(const Node& node, Argument argument) {
+    return Describe(node, argument, shape_.q_heads, shape_.head_dim, kQOffsets);
+  }
+
+  Node LikeK(const Node& node, Argument argument) {
+    return Describe(node, argument, shape_.kv_heads, shape_.head_dim, kKvOffsets);
   }
 
   Node Statistics(const Node& node) {
-    return Describe(node, kStatistics, shape_.q_heads, shape_.q_heads, kStatisticsOffsets);
+    node->set_data_type(fe::DataType_t::FLOAT);
+    return Describe(node, kStatistics, shape_.q_heads, 1, kStatisticsOffsets);
   }
 
   template <typename Attributes>
@@ -108,19 +110,19 @@ class AttentionGraph : public Graph {
   void AddForward(const Node& q, const Node& k, const Node& v) {
     const auto [output, statistics] =
         graph_.sdpa(q, k, v, Masked<fe::graph::SDPA_attributes>().set_generate_stats(true));
-    LikeOutput(output, kOutput);
+    LikeQ(output, kOutput);
     Statistics(statistics);
   }
 
   void AddBackward(const Node& q, const Node& k, const Node& v) {
     const auto [dq, dk, dv] = graph_.sdpa_backward(
-        q, k, v, LikeOutput(Input(), kOutput), LikeOutput(Input(), kDOutput), Statistics(Input()),
+        q, k, v, LikeQ(Input(), kOutput), LikeQ(Input(), kDOutput), Statistics(Input()),
         Masked<fe::graph::SDPA_backward_attributes>()
             .set_max_total_seq_len_q(shape_.most_tokens)
             .set_max_total_seq_len_kv(shape_.most_tokens));
-    LikeOutput(dq, kDQ);
-    Describe(dk, kDK, shape_.kv_heads, shape_.kv_heads * shape_.head_dim, kDKvOffsets);
-    Describe(dv, kDV, shape_.kv_heads, shape_.kv_heads * shape_.head_dim, kDKvOffsets);
+    LikeQ(dq, kDQ);
+    LikeK(dk, kDK);
+    LikeK(dv, kDV);
   }
 
   Shape shape_;

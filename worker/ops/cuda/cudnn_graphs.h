@@ -11,7 +11,7 @@
 // a minute to compile.
 namespace ft::ops::cudnn {
 
-// What a graph is built for. Strides count the elements between tokens.
+// What a graph is built for.
 struct Shape {
   bool backward = false;
   bool bfloat16 = false;
@@ -21,15 +21,15 @@ struct Shape {
   int64_t q_heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
-  int64_t qk_stride = 0;
-  int64_t v_stride = 0;
+
   int64_t window = 0;
 
   auto operator<=>(const Shape&) const = default;
 };
 
-// A graph's arguments. Outputs and gradients are dense, and the statistics are [tokens, q_heads]:
-// with heads first, gradients are silently zero. Offsets are the int64 row bounds times a stride.
+// A graph's arguments. All are dense: cuDNN 9.19 writes dq and dk at q's and k's offsets, whatever
+// it is told. The statistics are [tokens, q_heads]: with heads first, gradients are silently zero.
+// Offsets are the int64 row bounds times the elements of a token.
 enum Argument : int64_t {
   kQ = 1,
   kK,
@@ -41,11 +41,9 @@ enum Argument : int64_t {
   kDK,
   kDV,
   kLengths,
-  kQkOffsets,
-  kVOffsets,
-  kOutputOffsets,
+  kQOffsets,
+  kKvOffsets,
   kStatisticsOffsets,
-  kDKvOffsets,
 };
 using Arguments = std::unordered_map<int64_t, void*>;
 

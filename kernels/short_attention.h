@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/types.h"
+
+// Causal attention for rows so short that the libraries' tiles would be mostly empty. A block holds
+// a whole row, so the backward pass needs nothing from the forward pass.
+namespace ft::kernels {
+
+constexpr int kMaxShortRow = 32;
+
+constexpr bool ShortAttentionTakes(int head_dim) {
+  return head_dim == 32 || head_dim == 64 || head_dim == 128;
+}
+
+struct ShortAttentionArgs {
+  Type type;  // 16-bit.
+  int rows;
+  int q_heads;
+  int kv_heads;
+  int head_dim;
+  int window;             // 0 is none.
+  const int32_t* bounds;  // [rows + 1]
+  const void* q;          // [tokens, q_heads, head_dim]
+  const void* k;          // [tokens, kv_heads, head_dim]
+  const void* v;
+  void* output;  // The backward pass reads the output's gradient here.
+  void* dq;      // Null, with `dk` and `dv`, for the forward pass.
+  void* dk;
+  void* dv;
+};
+void ShortAttention(const ShortAttentionArgs& args, Stream stream);
+
+}  // namespace ft::kernels

@@ -1,0 +1,73 @@
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
+#include <gtest/gtest.h>
+
+#include "tests/worker/train/small_model.h"
+#include "worker/model/table.h"
+
+namespace ft::model {
+namespace {
+
+class HeadTest : public testing::Test {
+ protected:
+  void Draw(int64_t predictions, at::ScalarType type) {
+    at::manual_seed(1);
+    buffer_ = (at::randn({layout_.units.back().buffers[weights::kTrained].size}) / 4).to(type);
+    hidden_ = at::randn({predictions, layout_.config.hidden_size}).to(type);
+    batch_.targets = at::randint(layout_.config.vocab_size, {predictions}, at::kInt);
+    batch_.weights = at::full({predictions}, 1.0 / predictions, at::kFloat);
+  }
+
+  // The relative errors of the gradients of the head's weight and its input, against autograd.
+  std::pair<double, double> Errors(int64_t chunk) {
+    const Tensor weight =
+        UnitView::View(buffer_, layout_.head.weight).to(at::kDouble).requires_grad_();
+    const Tensor hidden = hidden_.to(at::kDouble).requires_grad_();
+    const Tensor losses = at::cross_entropy_loss(
+        hidden.mm(weight.t()), batch_.targets.to(at::kLong), {}, at::Reduction::None);
+    (losses * batch_.weights).sum().backward();
+
+    ops::Ops ops;
+    const Tensor no_rope;
+    const RoutingTally no_routing;
+    const Pass pass = {ops, layout_, batch_, no_rope, no_routing};
+    const UnitView unit = {{buffer_}, {buffer_.to(at::kFloat, false, /*copy=*/true)}};
+    const HeadResult result = Table(pass, unit, layout_.head, {})
+                                  .ScoreAndBackward(hidden_, {chunk, at::full({}, 1, at::kDouble)});
+    const auto error = [](const Tensor& x, const Tensor& truth) {
+      return ((x - truth).norm() / truth.norm()).item<double>();
+    };
+    return {error(unit.Gradient(layout_.head.weight).tensor, weight.grad()),
+            error(result.d_hidden, hidden.grad())};
+  }
+
+  const ModelLayout layout_ = LayOutModel(SmallConfig(), std::nullopt, /*float8=*/false);
+  Tensor buffer_;
+  Tensor hidden_;
+  Batch batch_;
+};
+
+TEST_F(HeadTest, ErrorDoesNotGrowWithTheNumberOfChunks) {
+  Draw(8192, at::kBFloat16);
+  const double whole = Errors(8192).first;
+  EXPECT_LT(whole, 0x1p-7);
+  for (const int64_t chunks : {16, 1024})
+    EXPECT_NEAR(Errors(8192 / chunks).first, whole, whole / 100);
+}
+
+TEST_F(HeadTest, EachPredictionHasItsOwnWeight) {
+  Draw(3, at::kFloat);
+  batch_.weights = at::tensor({0.0F, 1.0F, -2.0F});
+  for (const int64_t chunk : {2, 3}) {
+    EXPECT_LT(Errors(chunk).first, 1e-6);
+    EXPECT_LT(Errors(chunk).second, 1e-6);
+  }
+}
+
+}  // namespace
+}  // namespace ft::model

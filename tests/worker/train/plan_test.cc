@@ -1,0 +1,80 @@
+#include "worker/plan/plan.h"
+
+#include <gmock/gmock.h>
+#include <rapidcheck/gtest.h>
+
+#include "common/errors.h"
+#include "proto/spec/spec.h"
+
+namespace ft::plan {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// Llama 3.1 8B on two rows of 4,096 tokens a step.
+v1::PlanEvent PlanFor(const std::vector<std::string>& keys, int64_t memory_bytes,
+                      int64_t host_bytes = 200 * kGiB) {
+  v1::JobSpec spec = spec::ParseJob("{model: a/b, data: {train: c/d}}", "job", keys);
+  spec::Resolve(spec);
+  const hub::ModelConfig config = {.vocab_size = 128256,
+                                   .hidden_size = 4096,
+                                   .intermediate_size = 14336,
+                                   .heads = 32,
+                                   .kv_heads = 8,
+                                   .head_dim = 128,
+                                   .layers = std::vector<hub::LayerConfig>(32)};
+  const auto adapter =
+      spec.has_lora() ? std::optional(hub::AdapterConfig{.rank = 16}) : std::nullopt;
+  const model::ModelLayout layout = model::LayOutModel(config, adapter, /*float8=*/false);
+  const int ranks = spec.resources().gpus();
+  const Workload workload = {10, 81920 * ranks, 8192 * ranks, 4096, 4096};
+  const Machine machine = {
+      {"a GPU", true, true, 0, 67e12, 989e12, 4.8e12, 52e9}, memory_bytes, host_bytes, ranks};
+  return DescribePlan(MakePlan(spec, layout, workload, machine), layout, workload, machine);
+}
+
+TEST(Plan, WithRoomToSpareNothingIsSplitRecomputedOrOffloaded) {
+  const v1::PlanEvent plan = PlanFor({}, 140 * kGiB);
+  EXPECT_EQ(plan.parameters(), 8'030'261'248);
+  EXPECT_EQ(plan.micro_batch_tokens(), 8192);
+  EXPECT_EQ(plan.recompute(), "none");
+  EXPECT_EQ(plan.offload(), "none");
+}
+
+TEST(Plan, AFrozenBaseIsReplicatedIfItFitsAndElseShardedOrStreamed) {
+  const auto weights = [](const std::string& gpus, int64_t memory) {
+    return PlanFor({"lora={}", "resources.gpus=" + gpus}, memory).memory().weights_bytes();
+  };
+  EXPECT_GT(weights("8", 80 * kGiB), 14 * kGiB);
+  EXPECT_LT(weights("8", 12 * kGiB), 8 * kGiB);
+  EXPECT_EQ(PlanFor({"lora={}"}, 8 * kGiB).offload(), "weights");
+}
+
+TEST(Plan, OptimizerStateFallsWithTheNumberOfRanks) {
+  for (const int ranks : {1, 2, 8, 64}) {
+    const v1::PlanEvent plan = PlanFor({"resources.gpus=" + std::to_string(ranks)}, 140 * kGiB);
+    EXPECT_NEAR(plan.memory().optimizer_bytes() * ranks, 4.0 * plan.parameters(), 1e7);
+  }
+}
+
+TEST(Plan, AJobThatCannotFitIsToldWhatItNeedsAndWhatWouldHelp) {
+  using testing::HasSubstr;
+  EXPECT_THAT([] { PlanFor({"sharding.offload=none"}, 24 * kGiB); },
+              testing::ThrowsMessage<InputError>(testing::AllOf(
+                  HasSubstr("needs at least 6"), HasSubstr("sharding.offload: auto"))));
+  EXPECT_THAT([] { PlanFor({}, 24 * kGiB, 16 * kGiB); },
+              testing::ThrowsMessage<InputError>(HasSubstr("host memory")));
+}
+
+RC_GTEST_PROP(Plan, FitsAndKeepsWhatTheJobFixes, ()) {
+  const std::string recompute = *rc::gen::element<std::string>("none", "selective", "full");
+  const int64_t memory = *rc::gen::resize(100, rc::gen::inRange(30, 100)) * kGiB;
+  const v1::PlanEvent plan =
+      PlanFor({"train.recompute=" + recompute, "train.micro_batch_tokens=4096"}, memory);
+  RC_ASSERT(plan.peak_memory_bytes() <= memory);
+  RC_ASSERT(plan.recompute() == recompute);
+  RC_ASSERT(plan.micro_batch_tokens() == 4096);
+}
+
+}  // namespace
+}  // namespace ft::plan

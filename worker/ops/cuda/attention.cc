@@ -1,0 +1,90 @@
+// Chooses among the attention back ends.
+
+#include <ATen/ops/_flash_attention_backward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+
+#include "kernels/short_attention.h"
+#include "worker/ops/cuda/cuda_ops.h"
+#include "worker/ops/cuda/cudnn_attention.h"
+#include "worker/ops/cuda/launch.h"
+
+namespace ft::ops {
+namespace {
+
+constexpr int kMaxFlashHeadDim = 256;
+constexpr int kMaxCudnnHeadDim = 128;
+
+// FlashAttention's bound counts the tokens before the query.
+std::optional<int64_t> FlashWindow(int64_t window) {
+  return window > 0 ? std::optional(window - 1) : std::nullopt;
+}
+
+void RunShort(const Qkv& in, const RowBounds& rows, int64_t window, const Tensor& output,
+              const Qkv& gradients) {
+  kernels::ShortAttention({.type = TypeOf(in.q),
+                           .rows = static_cast<int>(rows.on_device.size(0) - 1),
+                           .q_heads = static_cast<int>(in.q.size(1)),
+                           .kv_heads = static_cast<int>(in.k.size(1)),
+                           .head_dim = Width(in.q),
+                           .window = static_cast<int>(std::min(window, rows.longest)),
+                           .bounds = Data<int32_t>(rows.on_device),
+                           .q = Data(in.q),
+                           .k = Data(in.k),
+                           .v = Data(in.v),
+                           .output = Data(output),
+                           .dq = Data(gradients.q),
+                           .dk = Data(gradients.k),
+                           .dv = Data(gradients.v)},
+                          CurrentStream());
+}
+
+}  // namespace
+
+CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& rows) const {
+  const int width = Width(in.q);
+  if (in.q.scalar_type() == at::kFloat || width % 16 != 0 || width > kMaxFlashHeadDim)
+    return AttentionKind::kPlain;
+  if (rows.longest <= kernels::kMaxShortRow && kernels::ShortAttentionTakes(width))
+    return AttentionKind::kShort;
+  // cuDNN's repeatable backward pass needs memory in the square of the row's length.
+  const bool cudnn = hopper_ && !deterministic_ && width <= kMaxCudnnHeadDim;
+  return cudnn ? AttentionKind::kCudnn : AttentionKind::kFlash;
+}
+
+Attended CudaOps::Attention(const Qkv& in, const RowBounds& rows, int64_t window) {
+  const AttentionKind kind = ChooseAttention(in, rows);
+  if (kind == AttentionKind::kPlain) return Ops::Attention(in, rows, window);
+  if (kind == AttentionKind::kCudnn) return cudnn_->Forward(in, rows, window);
+  if (kind == AttentionKind::kShort) {
+    Attended attended = {EmptyLike(in.q)};
+    RunShort(in, rows, window, attended.output, {});
+    return attended;
+  }
+  const auto result = at::_flash_attention_forward(
+      in.q, in.k, in.v, rows.on_device, rows.on_device, rows.longest, rows.longest,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      /*scale=*/std::optional<double>(), FlashWindow(window));
+  return {std::get<0>(result), std::get<1>(result)};
+}
+
+Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t window,
+                               const Attended& attended, const Tensor& d_output) {
+  const AttentionKind kind = ChooseAttention(in, rows);
+  if (kind == AttentionKind::kPlain) {
+    return Ops::AttentionBackward(in, rows, window, attended, d_output);
+  }
+  if (kind == AttentionKind::kCudnn) return cudnn_->Backward(in, rows, window, attended, d_output);
+  if (kind == AttentionKind::kShort) {
+    Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
+    RunShort(in, rows, window, d_output, gradients);
+    return gradients;
+  }
+  const Tensor no_dropout = EmptyBeside(in.q, {2}, at::kUInt64);
+  const auto [dq, dk, dv] = at::_flash_attention_backward(
+      d_output, in.q, in.k, in.v, attended.output, attended.log_sums, rows.on_device,
+      rows.on_device, rows.longest, rows.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
+      no_dropout, /*scale=*/std::nullopt, FlashWindow(window));
+  return {dq, dk, dv};
+}
+
+}  // namespace ft::ops
