@@ -1,8 +1,13 @@
+"""A trainer that is killed while it saves, or whose disk is slow or full."""
+
+import time
 from datetime import datetime
 
-from oracle.checks import ROWS, job
+from oracle.checks import ROWS, assert_same_weights, job
 from oracle.test_resume import EPOCHS, stop
 from support.jobs import BIN
+
+EVERY_STEP = {"checkpoint.every_steps": 1, "checkpoint.keep": 1, "train.max_steps": 40}
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_the_only_other_one(trainer, models):
@@ -27,3 +32,33 @@ def test_a_save_slower_than_the_hang_timeout_is_waited_for(service, models):
         for kind in ("summary", "artifact")
     )
     assert (saved - trained).total_seconds() >= 7
+
+
+def whole_checkpoints(output):
+    return list(output.with_name(output.name + ".partial").glob("checkpoint-*/manifest.json"))
+
+
+def test_a_job_killed_while_it_saves_ends_as_an_undisturbed_one(trainer, models):
+    spec = job(trainer, models.pretrained()) | EVERY_STEP | {"train.deterministic": True}
+    whole = trainer.run(spec | {"checkpoint.every_steps": 100})
+    spec["output_dir"] = trainer.folder / "killed"
+    # The next checkpoint begins right after a step is reported, so these land in its parts.
+    for delay in (0, 0.002, 0.01):
+        ranks = trainer.start(spec)
+        done = [int(file.parent.name.split("-")[1]) for file in whole_checkpoints(ranks.output)]
+        ranks.read_until_step(max(done, default=0) + 3)
+        time.sleep(delay)
+        ranks.processes[0].kill()
+        ranks.finish(check=False)
+        assert whole_checkpoints(ranks.output)
+    last = trainer.run(spec)
+    assert last.of("step")[0]["step"] > 3
+    assert_same_weights(last.output, whole.output, 0)
+
+
+def test_a_job_whose_checkpoints_cannot_fit_on_the_disk_is_refused_before_step_one(trainer, models):
+    # Each of a million checkpoints is kept.
+    keys = {"train.max_steps": 10**6, "checkpoint.every_steps": 1, "checkpoint.keep": 10**6}
+    model = models.weightless(hidden_size=1024, intermediate_size=4096)
+    run = trainer.run(job(trainer, model) | keys | {"init": "random"}, check=False)
+    assert "the disk has" in run.error and not run.of("step")

@@ -56,7 +56,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     const UnitView unit = {store_.Acquire(0, /*looks_up=*/true)};
     store_.PrefetchAfter(0, 1);
     stream.sum = Table(pass, unit, layout_.embedding, embedding_tokens_).LookUp();
-    store_.Release(0, layout_.config.tied_embeddings ? NextUse::kBackward : NextUse::kMicroBatch);
+    store_.Release(0, layout_.config.tied_embeddings ? NextUse::kBackward : NextUse::kForward);
   }
   for (int64_t index = 0; index < std::ssize(layout_.blocks); ++index) {
     const UnitId id = ModelLayout::UnitOfBlock(index);
@@ -72,7 +72,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     if (saves) activations.blocks.push_back(std::move(saved));
     // The backward pass starts with the last block.
     if (saves && id + 1 == layout_.last_unit()) continue;
-    store_.Release(id, saves ? NextUse::kBackward : NextUse::kMicroBatch);
+    store_.Release(id, saves ? NextUse::kBackward : NextUse::kForward);
   }
   return activations;
 }
@@ -83,7 +83,7 @@ Activations Decoder::Forward(const Batch& batch, const RoutingTally& routing) {
 
 void Decoder::Route(const Batch& batch, const RoutingTally& routing) {
   RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/false);
-  store_.Release(layout_.last_unit(), NextUse::kMicroBatch);
+  store_.Release(layout_.last_unit(), NextUse::kForward);
 }
 
 Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
@@ -95,8 +95,8 @@ Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
       output.sum, output.delta, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
   Tensor scores = head.Score(ops_.GatherRows(normed.output, batch.predictors), options);
-  store_.Release(layout_.last_unit(), NextUse::kMicroBatch);
-  store_.Release(layout_.head.unit, NextUse::kMicroBatch);
+  store_.Release(layout_.last_unit(), NextUse::kForward);
+  store_.Release(layout_.head.unit, NextUse::kForward);
   return scores;
 }
 

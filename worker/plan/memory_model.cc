@@ -159,7 +159,10 @@ MemoryEstimate CostModel::Memory(const Plan& plan) const {
   if (tied && !(accumulating && units[0].open_gradient == units[0].closed_gradient)) {
     now.gradients += units[0].open_gradient;
   }
-  visit(last, units[last].fetched + (tied ? units[0].fetched : 0) + largest_fetch, 5 * hidden,
+  visit(last,
+        units[last].fetched + (tied ? units[0].fetched : 0) +
+            (units[last].fetched > 0 || !storage.prefetch ? 1 : 2) * largest_fetch,
+        5 * hidden,
         std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element);
   for (UnitId id = last - 1; id > 0; --id) {
     now.activations -= blocks[id].kept * tokens;

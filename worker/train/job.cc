@@ -101,6 +101,9 @@ std::optional<hub::AdapterConfig> ChooseAdapter(Job& job) {
           std::set(adapter.targets.begin(), adapter.targets.end()));
     job.adapter_weights.emplace(std::vector{fs::path(lora.adapter()) / hub::kAdapterFile});
   }
+  if (job.spec.init() == v1::JobSpec::RANDOM && job.spec.export_()) {
+    spdlog::warn("the base is random and is not saved, so the adapter will fit no model on disk");
+  }
   adapter.dropout = lora.dropout();
   adapter.base_model = job.spec.model();
   adapter.base_revision = job.base.commit;

@@ -51,7 +51,7 @@ Optimizer::Optimizer(const v1::JobSpec& spec, const model::ModelLayout& layout,
 
 void Optimizer::Update(const Tensor& record, weights::GradientStore& gradients) {
   const observe::Span span("optimizer");
-  store_.ReleaseAll();
+  store_.ReleaseTrained();
   ops_.DecideUpdate(config_, record);
   for (weights::UnitId unit = 0; unit < std::ssize(shards_); ++unit) {
     ops::AdamWShard shard = shards_[unit];

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace ft::train {
 namespace {
@@ -16,13 +17,42 @@ constexpr double kHalfGradient = 0.02;
 // As a share of the loss.
 constexpr double kHalfLoss = 0.01;
 
-// Rounding to e4m3 is off by 0.027 of a value (root mean square), so a product of two by 0.038. A
-// gradient depends on up to eight such matmuls a block, whose errors add in squares.
-double Float8Bound(size_t blocks) { return 0.038 * std::sqrt(8.0 * blocks); }
+// e4m3 has four fewer bits than bfloat16, so each rounding is 16 times as coarse. How much a model
+// amplifies its roundings is the same for both.
+constexpr double kFloat8Coarseness = 16;
 
-double Distance(const Tensor& x, const Tensor& truth) {
-  const auto difference = (x - truth).norm().item<double>();
-  return difference == 0 ? 0 : difference / truth.norm().item<double>();
+// Squared distances and lengths, summed over a parameter's tensors.
+struct Squares {
+  double fast_to_reference = 0;
+  double fast_to_float32 = 0;
+  double reference_to_float32 = 0;
+  double reference = 0;
+  double float32 = 0;
+  bool close = true;
+
+  void Add(const Tensor& fast, const Tensor& same_type, const Tensor& wide) {
+    const auto square = [](const Tensor& x) { return std::pow(x.norm().item<double>(), 2); };
+    fast_to_reference += square(fast - same_type);
+    fast_to_float32 += square(fast - wide);
+    reference_to_float32 += square(same_type - wide);
+    reference += square(same_type);
+    float32 += square(wide);
+    close = close && fast.allclose(same_type, kFloat32Relative, kFloat32Absolute);
+  }
+};
+
+double Relative(double distance, double length) {
+  return distance == 0 ? 0 : std::sqrt(distance / length);
+}
+
+// A layer's experts are one parameter, as in transformers. One expert alone may have too few tokens
+// for rounding to average out.
+std::string ParameterName(std::string name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  if (at == std::string::npos) return name;
+  const size_t number = at + kExperts.size();
+  return name.replace(number, name.find('.', number) - number, "*");
 }
 
 }  // namespace
@@ -34,28 +64,35 @@ bool Parity::passed() const {
 Parity JudgeParity(const model::ModelLayout& layout, at::ScalarType type, const Gradients& fast,
                    const Gradients& reference, const Gradients& float32) {
   const bool exact = type == at::kFloat;
-  const double bound = layout.float8 ? Float8Bound(layout.blocks.size()) : kHalfGradient;
+  const double coarseness = layout.float8 ? kFloat8Coarseness : 1;
+  const double bound = kHalfGradient * coarseness;
   Parity parity = {.loss_difference = std::abs(fast.loss - reference.loss)};
   parity.loss_passed =
       parity.loss_difference <= (exact ? kFloat32Loss : kHalfLoss * reference.loss);
-  parity.rule = exact ? fmt::format("the loss within {}, and gradients within rtol {} and atol {}",
-                                    kFloat32Loss, kFloat32Relative, kFloat32Absolute)
-                      : fmt::format(
-                            "the loss within {}%, and each gradient within {:.2} in relative L2 "
-                            "or as close to float32 as the reference's",
-                            100 * kHalfLoss, bound);
+  parity.rule =
+      exact ? fmt::format("the loss within {}, and gradients within rtol {} and atol {}",
+                          kFloat32Loss, kFloat32Relative, kFloat32Absolute)
+            : fmt::format(
+                  "the loss within {}%, and each gradient within {} in relative L2 or at most "
+                  "{} times as far from float32 as the reference's",
+                  100 * kHalfLoss, bound, coarseness);
+  std::map<std::string, Squares> parameters;
   for (const model::NamedTensor& tensor : layout.tensors) {
     if (tensor.slot.kind != weights::kTrained) continue;
     const auto of = [&](const Gradients& side) {
       return model::UnitView::View(side.units[tensor.unit], tensor.slot).to(at::kFloat);
     };
-    ParameterError error = {.name = tensor.name,
-                            .from_reference = Distance(of(fast), of(reference)),
-                            .from_float32 = Distance(of(fast), of(float32)),
-                            .reference_from_float32 = Distance(of(reference), of(float32))};
-    error.passed =
-        exact ? of(fast).allclose(of(reference), kFloat32Relative, kFloat32Absolute)
-              : error.from_reference <= bound || error.from_float32 <= error.reference_from_float32;
+    parameters[ParameterName(tensor.name)].Add(of(fast), of(reference), of(float32));
+  }
+  for (const auto& [name, squares] : parameters) {
+    ParameterError error = {
+        .name = name,
+        .from_reference = Relative(squares.fast_to_reference, squares.reference),
+        .from_float32 = Relative(squares.fast_to_float32, squares.float32),
+        .reference_from_float32 = Relative(squares.reference_to_float32, squares.float32)};
+    error.passed = exact ? squares.close
+                         : error.from_reference <= bound ||
+                               error.from_float32 <= coarseness * error.reference_from_float32;
     parity.parameters.push_back(std::move(error));
   }
   return parity;

@@ -1,5 +1,7 @@
 #include "worker/weights/weight_store.h"
 
+#include <span>
+
 #include "worker/observe/span.h"
 
 namespace ft::weights {
@@ -17,7 +19,17 @@ WeightStore::WeightStore(const std::vector<UnitShape>& units, StoragePlan plan, 
           .first = world.rank() % placement.shards * size,
           .primary = world.rank() < placement.shards};
       units_[id].resident &= placement.resident();
+      units_[id].streamed |= placement.on_host;
     }
+  }
+  std::vector<Unit*> blocks;
+  for (Unit& unit : std::span(units_).subspan(1, units_.size() - 2)) {
+    if (unit.streamed && plan_.prefetch && !plan_.trained.on_host) blocks.push_back(&unit);
+  }
+  for (size_t i = 0; i < std::min<size_t>(2, blocks.size()); ++i) {
+    blocks[i]->ends_backward = true;
+    // A streamed head takes one of the two places.
+    blocks[blocks.size() - 1 - i]->ends_forward = i == 0 || !units_.back().streamed;
   }
 }
 
@@ -82,12 +94,13 @@ PerKind<Tensor> WeightStore::Acquire(UnitId id, bool looks_up) {
 void WeightStore::Release(UnitId id, NextUse next) {
   Unit& unit = units_[id];
   if (!unit.fetched) return;
-  const bool streamed = std::ranges::any_of(
-      kKinds, [&](Kind kind) { return unit.whole[kind].defined() && plan_.Of(id, kind).on_host; });
+  if (next == NextUse::kBackward ? unit.ends_forward
+                                 : next != NextUse::kForward && unit.ends_backward)
+    return;
   const int ranks = next == NextUse::kBackward ? plan_.ranks_after_forward
-                    : next == NextUse::kMicroBatch && !plan_.reshard_after_backward ? 1
-                                                                                    : 0;
-  if (ranks == 1 && !streamed) return;
+                    : next != NextUse::kStep && !plan_.reshard_after_backward ? 1
+                                                                              : 0;
+  if (ranks == 1 && !unit.streamed) return;
   PerKind<Tensor> kept;
   for (const Kind kind : kKinds) {
     if (ranks <= 1 || !unit.whole[kind].defined() || plan_.Of(id, kind).shards % ranks != 0)
@@ -106,8 +119,10 @@ void WeightStore::Drop(UnitId id) {
   unit.fetched = false;
 }
 
-void WeightStore::ReleaseAll() {
-  for (UnitId id = 0; id < std::ssize(units_); ++id) Drop(id);
+void WeightStore::ReleaseTrained() {
+  for (UnitId id = 0; id < std::ssize(units_); ++id) {
+    if (!units_[id].ends_backward) Drop(id);
+  }
 }
 
 }  // namespace ft::weights

@@ -17,7 +17,14 @@ struct Shard {
 };
 
 // What comes next for a unit that is being released.
-enum class NextUse : uint8_t { kBackward, kMicroBatch, kStep };
+enum class NextUse : uint8_t {
+  kBackward,
+  // After its backward pass.
+  kMicroBatch,
+  kStep,
+  // After a forward pass that has no backward pass.
+  kForward,
+};
 
 // Where a model's weights live between uses: on the device, sharded over ranks, in host memory, or
 // both of the last. One thread drives a store, and no call blocks the host of a GPU.
@@ -38,13 +45,18 @@ class WeightStore {
   PerKind<Tensor> Acquire(UnitId unit, bool looks_up = false);
   void Release(UnitId unit, NextUse next);
 
-  // Lets go of every copy. The optimizer changes the shards only after this.
-  void ReleaseAll();
+  // Lets go of every copy of trained weights. The optimizer changes the shards only after this.
+  void ReleaseTrained();
 
  private:
   struct Unit {
     PerKind<Shard> shards;
     bool resident = true;
+    bool streamed = false;
+    // Streaming has room for two units. Those that it brought last are the first that the pass in
+    // the other direction needs.
+    bool ends_forward = false;
+    bool ends_backward = false;
     // Whole buffers that are here or on their way.
     bool fetched = false;
     PerKind<Tensor> whole;
