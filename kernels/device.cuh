@@ -116,9 +116,13 @@ __device__ Floats Load(const void* base, int64_t offset) {
 }
 
 template <typename T>
-__device__ void Store(void* base, int64_t offset, const Floats& values) {
-  const Packed<T> packed = Narrow<T>(values);
+__device__ void StorePacked(void* base, int64_t offset, const Packed<T>& packed) {
   CopyPacked<T>(&packed, static_cast<T*>(base) + offset);
+}
+
+template <typename T>
+__device__ void Store(void* base, int64_t offset, const Floats& values) {
+  StorePacked(base, offset, Narrow<T>(values));
 }
 
 __device__ inline Floats Load(Array array, int64_t offset) {

@@ -12,25 +12,67 @@ int NormThreads(int width) { return ThreadsFor(CeilDiv(width, kItems * kVector),
 
 __device__ int Column(int item) { return (item * blockDim.x + threadIdx.x) * kVector; }
 
+// A vector of carries.
+struct alignas(kVector) Carries {
+  uint32_t words[2];
+
+  __device__ static Carries& At(int8_t* base, int64_t offset) {
+    return *reinterpret_cast<Carries*>(base + offset);
+  }
+
+  __device__ static Carries Of(const Floats& exact, const Floats& rounded, Type type) {
+    Carries carries = {};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      // fmaxf turns the NaN of 0 / 0 into a number, which then multiplies 0.
+      const float units = __fdividef(exact[i] - rounded[i], fabsf(rounded[i]) * CarryUnit(type));
+      const int carry = __float2int_rn(fminf(fmaxf(units, -kLargestCarry), kLargestCarry));
+      carries.words[i / 4] |= (carry & 0xFF) << (i % 4 * 8);
+    }
+    return carries;
+  }
+
+  // What they add to the elements that they belong to.
+  __device__ Floats Lost(const Floats& rounded, Type type) const {
+    Floats lost;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      lost[i] =
+          static_cast<int8_t>(words[i / 4] >> (i % 4 * 8)) * (fabsf(rounded[i]) * CarryUnit(type));
+    }
+    return lost;
+  }
+};
+
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNormArgs args) {
   const int64_t row = int64_t{blockIdx.x} * args.width;
-  Floats x[kItems] = {};
-  Floats delta[kItems] = {};
+  Packed<T> stored[kItems];
+  Packed<T> delta[kItems];
+  Carries carries[kItems] = {};
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (Column(i) >= args.width) continue;
-    x[i] = Load<T>(args.x, row + Column(i));
-    if (args.delta) delta[i] = Load<T>(args.delta, row + Column(i));
+    stored[i] = LoadPacked<T>(args.x, row + Column(i));
+    if (args.delta) delta[i] = LoadPacked<T>(args.delta, row + Column(i));
+    if (args.carry) carries[i] = Carries::At(args.carry, row + Column(i));
   }
+  Floats x[kItems];
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (args.delta && Column(i) < args.width) {
-      x[i] += delta[i];
-      Store<T>(args.sum, row + Column(i), x[i]);
+    if (Column(i) >= args.width) continue;
+    x[i] = stored[i].Widen();
+    if (args.delta) {
+      Floats exact = carries[i].Lost(x[i], args.type);
+      x[i] += delta[i].Widen();
+      exact += x[i];
       // The backward pass and recomputation see the rounded sum, so the norm must too.
-      x[i] = Narrow<T>(x[i]).Widen();
+      const Packed<T> sum = Narrow<T>(args.settle ? exact : x[i]);
+      StorePacked(args.sum, row + Column(i), sum);
+      x[i] = sum.Widen();
+      if (args.carry)
+        Carries::At(args.carry, row + Column(i)) = Carries::Of(exact, x[i], args.type);
     }
     squares += Dot(x[i], x[i]);
   }
@@ -49,6 +91,7 @@ struct BackwardRow {
   Packed<T> x[kItems];
   Packed<T> dy[kItems];
   Packed<T> d_residual[kItems];
+  Carries carries[kItems] = {};
   float inverse_rms;
 
   __device__ void Read(const RmsNormBackwardArgs& args, int64_t index) {
@@ -61,6 +104,7 @@ struct BackwardRow {
       x[i] = LoadPacked<T>(args.x, offset);
       dy[i] = LoadPacked<T>(args.gradient, offset);
       if (args.d_residual) d_residual[i] = LoadPacked<T>(args.d_residual, offset);
+      if (args.carry) carries[i] = Carries::At(args.carry, offset);
     }
   }
 };
@@ -74,7 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   next.Read(args, blockIdx.x);
   for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
     const int64_t row = index * args.width;
-    const auto [x, dy, d_residual, inverse_rms] = next;
+    const auto [x, dy, d_residual, carries, inverse_rms] = next;
     next.Read(args, index + gridDim.x);
     float along = 0;
 #pragma unroll
@@ -91,8 +135,14 @@ __global__ void __launch_bounds__(kMaxThreads)
       Floats dx = dy[i].Widen() * Load<T>(args.weight, Column(i));
       dx += x[i].Widen() * -along;
       dx = dx * inverse_rms;
-      if (args.d_residual) dx += d_residual[i].Widen();
-      Store<T>(args.gradient, row + Column(i), dx);
+      if (args.d_residual) {
+        dx += carries[i].Lost(d_residual[i].Widen(), args.type);
+        dx += d_residual[i].Widen();
+      }
+      const Packed<T> rounded = Narrow<T>(dx);
+      StorePacked(args.gradient, row + Column(i), rounded);
+      if (args.carry)
+        Carries::At(args.carry, row + Column(i)) = Carries::Of(dx, rounded.Widen(), args.type);
     }
   }
 #pragma unroll

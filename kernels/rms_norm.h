@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/types.h"
+#include "kernels/carry.h"
 
 namespace ft::kernels {
 
@@ -17,6 +17,8 @@ struct AddRmsNormArgs {
   void* sum;           // x + delta
   void* normed;
   float* inverse_rms;  // [rows]
+  int8_t* carry;       // Of x, replaced by that of `sum`. May be null.
+  bool settle;         // Whether `sum` takes the carry in, or only passes it on.
 };
 void AddRmsNorm(const AddRmsNormArgs& args, Stream stream);
 
@@ -30,6 +32,7 @@ struct RmsNormBackwardArgs {
   const void* d_residual;  // Added to the result. May be null.
   void* gradient;          // The output's gradient, replaced by the input's.
   float* d_weight_parts;   // [RmsNormBackwardParts(), width], for SumParts. May be null.
+  int8_t* carry;           // Of `d_residual`, replaced by that of the result. May be null.
 };
 int RmsNormBackwardParts(int64_t rows, int width);
 void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream);

@@ -66,7 +66,7 @@ struct Row {
           token < length
               ? LoadPacked<T>(source, ((first_token + token) * heads + head) * kDim + i % kDim)
               : Narrow<T>({});
-      CopyPacked<T>(&values, to.at + token * to.kStride + i % kDim);
+      StorePacked(to.at, token * to.kStride + i % kDim, values);
     }
   }
 

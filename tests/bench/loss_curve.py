@@ -1,7 +1,9 @@
 """Holds the product's bfloat16 loss curves, full and LoRA, to transformers' on the same batches.
 
-The model has random weights. transformers keeps them in float32 and computes in bfloat16. Exits
-with 1 if the loss of any step is more than 1% off.
+The model has random weights, which transformers keeps in float32. Where we keep masters, it computes
+in bfloat16 as we do. Stochastic rounding is held to plain float32 instead: masters that start on
+bfloat16's grid hide their first small updates from the forward pass, and it does not. Exits with 1
+if the loss of any step is more than 1% off.
 """
 
 import argparse
@@ -59,7 +61,9 @@ def compare(service: Service, job: dict[str, Any], batches: list[reference.Rows]
     run = service.run(job)
     model = reference.load(job["model"], job.get("lora.adapter")).to(DEVICE)
     rates = [step["learning_rate"] for step in run.of("step")]
-    expected = reference.train(model, batches, rates, autocast_loss, fused=True)
+    masters = "lora.adapter" in job or "optimizer.master_weights" in job
+    loss_of = autocast_loss if masters else reference.mean_loss
+    expected = reference.train(model, batches, rates, loss_of, fused=True)
 
     def largest_gap(ours: list[float], theirs: list[float]) -> float:
         return max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
@@ -101,6 +105,10 @@ def main() -> int:
         adapter = reference.save_new_adapter(model, service.folder / "adapter", r=16, lora_alpha=32)
         variants: dict[str, dict[str, Any]] = {
             "full": {"optimizer.learning_rate": 1e-4},
+            "full with masters": {
+                "optimizer.learning_rate": 1e-4,
+                "optimizer.master_weights": True,
+            },
             "lora": {"optimizer.learning_rate": 5e-4, "lora.adapter": adapter},
         }
         for name, keys in variants.items():

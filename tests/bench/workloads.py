@@ -81,7 +81,9 @@ def endless_rows(work: Workload) -> Iterator[Row]:
         elif work.rows == "chat":
             length = max(16, min(work.length, int(rng.lognormvariate(5.7, 0.8))))
             prompt = int(0.35 * length)
-        yield labelled(rng.choices(range(work.distinct_tokens or work.config["vocab_size"]), k=length), prompt)
+        yield labelled(
+            rng.choices(range(work.distinct_tokens or work.config["vocab_size"]), k=length), prompt
+        )
 
 
 def step_rows(work: Workload) -> list[list[Row]]:

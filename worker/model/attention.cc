@@ -22,8 +22,7 @@ ops::RopeInputs RopeOf(const Pass& pass, const UnitView& unit, const BlockLayout
 Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
                           const Residual& input, Keep keep, SavedAttention& saved) {
   const hub::ModelConfig& config = pass.layout.config;
-  saved.normed = pass.ops.AddRmsNorm(input.sum, input.delta, unit.Weight(block.attention_norm),
-                                     config.norm_epsilon);
+  saved.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.attention_norm), config.norm_epsilon);
   const Linear qkv(pass, unit, block.qkv);
   saved.qkv_low = qkv.Lower(saved.normed.output);
   saved.qkv = qkv.Forward(saved.normed.output, saved.qkv_low).unflatten(1, {-1, config.head_dim});
@@ -37,16 +36,18 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
   const Linear output(pass, unit, block.output);
   const Tensor mixed = saved.attended.output.flatten(1);
   saved.output_low = output.Lower(mixed);
-  Residual result = {saved.normed.input, output.Forward(mixed, saved.output_low)};
+  // The carry waits for the next block, so recomputation gets the same result without it.
+  Residual result = {saved.normed.input, output.Forward(mixed, saved.output_low), input.carry,
+                     /*settle=*/false};
   if (keep == Keep::kInput) saved = {.normed = {.input = result.sum}};
   return result;
 }
 
 Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                         SavedAttention saved, const Tensor& d_residual) {
+                         SavedAttention saved, const Residual& d_residual) {
   Linear output(pass, unit, block.output);
-  Tensor d_mixed = output.BackwardInput(d_residual).view_as(saved.attended.output);
-  output.BackwardWeights(d_residual, saved.attended.output.flatten(1), saved.output_low);
+  Tensor d_mixed = output.BackwardInput(d_residual.sum).view_as(saved.attended.output);
+  output.BackwardWeights(d_residual.sum, saved.attended.output.flatten(1), saved.output_low);
 
   const ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
   if (!saved.heads.q.defined()) saved.heads = pass.ops.Rope(rope);

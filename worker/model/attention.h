@@ -20,6 +20,6 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
 
 // From the gradient of the residual stream after this half to its gradient before.
 Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                         SavedAttention saved, const Tensor& d_residual);
+                         SavedAttention saved, const Residual& d_residual);
 
 }  // namespace ft::model

@@ -8,6 +8,8 @@
 
 namespace ft::model {
 
+using ops::Residual;
+
 // What a mixture of experts counts, and is told, about its routing.
 struct RoutingTally {
   // fp32 [blocks, experts]: the tokens sent to each expert. Undefined if they are not counted.
@@ -51,16 +53,10 @@ struct UnitView {
   }
 };
 
-// The residual stream is `sum + delta`. The next norm does the addition on its way.
-struct Residual {
-  Tensor sum;
-  Tensor delta;
-};
-
 // Normalises again if the output was not kept.
 inline const Tensor& NormedOutput(const Pass& pass, ops::Normed& normed, const Tensor& weight) {
   if (!normed.output.defined()) {
-    normed = pass.ops.AddRmsNorm(normed.input, {}, weight, pass.layout.config.norm_epsilon);
+    normed = pass.ops.AddRmsNorm({normed.input}, weight, pass.layout.config.norm_epsilon);
   }
   return normed.output;
 }

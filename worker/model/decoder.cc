@@ -12,6 +12,12 @@ namespace {
 
 using weights::NextUse;
 
+// fp32 loses nothing worth carrying.
+Tensor NewCarry(const Tensor& stream) {
+  return stream.scalar_type() == at::kFloat ? Tensor()
+                                            : stream.new_zeros(stream.sizes(), at::kChar);
+}
+
 Tensor TokensOf(const TableLayout& table, at::Device device) {
   if (table.tokens.empty()) return {};
   return at::tensor(at::ArrayRef(table.tokens), at::kLong).to(device);
@@ -58,6 +64,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     stream.sum = Table(pass, unit, layout_.embedding, embedding_tokens_).LookUp();
     store_.Release(0, layout_.config.tied_embeddings ? NextUse::kBackward : NextUse::kForward);
   }
+  const Tensor carry = NewCarry(stream.sum);
   for (int64_t index = 0; index < std::ssize(layout_.blocks); ++index) {
     const UnitId id = ModelLayout::UnitOfBlock(index);
     const observe::Span span("forward", id);
@@ -69,6 +76,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}));
     if (block.router.exists()) Tally(pass, index, saved.mlp.routing);
     stream = MlpProject(pass, unit, block, keep, saved.mlp);
+    stream.carry = carry;
     if (saves) activations.blocks.push_back(std::move(saved));
     // The backward pass starts with the last block.
     if (saves && id + 1 == layout_.last_unit()) continue;
@@ -91,8 +99,8 @@ Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
   const Pass pass = PassOf(batch, uncounted, /*training=*/false);
   const Residual output = RunBlocks(pass, /*saves=*/false).output;
   const UnitView last = {store_.Acquire(layout_.last_unit())};
-  const ops::Normed normed = ops_.AddRmsNorm(
-      output.sum, output.delta, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
+  const ops::Normed normed =
+      ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
   Tensor scores = head.Score(ops_.GatherRows(normed.output, batch.predictors), options);
   store_.Release(layout_.last_unit(), NextUse::kForward);
@@ -110,7 +118,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
   const observe::Span span("head");
   const UnitView last = {store_.Acquire(id), gradients_.Open(id)};
   const Tensor norm = last.Weight(layout_.final_norm);
-  ops::Normed normed = ops_.AddRmsNorm(output.sum, output.delta, norm, layout_.config.norm_epsilon);
+  ops::Normed normed = ops_.AddRmsNorm(output, norm, layout_.config.norm_epsilon);
   output = {};
   const Tensor hidden = ops_.GatherRows(std::exchange(normed.output, {}), pass.batch.predictors);
 
@@ -130,8 +138,8 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
   return d_residual;
 }
 
-Tensor Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block saved,
-                              Tensor d_residual) {
+void Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block saved,
+                            Residual& d_residual) {
   const UnitId id = ModelLayout::UnitOfBlock(index);
   const observe::Span span("backward", id);
   const BlockLayout& block = layout_.blocks[index];
@@ -142,25 +150,24 @@ Tensor Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Bloc
         MlpActivate(pass, unit, block,
                     AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention));
   }
-  d_residual = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
-  d_residual = AttentionBackward(pass, unit, block, std::move(saved.attention), d_residual);
+  d_residual.sum = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
+  d_residual.sum = AttentionBackward(pass, unit, block, std::move(saved.attention), d_residual);
   gradients_.Close(id);
   store_.Release(id, AfterBackward());
-  return d_residual;
 }
 
 Tensor Decoder::Backward(const Batch& batch, Activations activations, const RoutingTally& routing,
                          const HeadOptions& options) {
   const Pass pass = PassOf(batch, routing, /*training=*/true);
   Tensor scores;
-  Tensor d_residual = HeadBackward(pass, std::move(activations.output), options, scores);
+  Residual d_residual = {HeadBackward(pass, std::move(activations.output), options, scores)};
+  d_residual.carry = NewCarry(d_residual.sum);
   for (int64_t index = std::ssize(layout_.blocks) - 1; index >= 0; --index) {
-    d_residual =
-        BlockBackward(pass, index, std::move(activations.blocks[index]), std::move(d_residual));
+    BlockBackward(pass, index, std::move(activations.blocks[index]), d_residual);
   }
   const observe::Span span("backward", 0);
   Table(pass, {.gradient = gradients_.Open(0)}, layout_.embedding, embedding_tokens_)
-      .LookUpBackward(d_residual);
+      .LookUpBackward(d_residual.sum);
   gradients_.Close(0);
   gradients_.EndMicroBatch();
   return scores;

@@ -46,8 +46,8 @@ class Decoder {
   UnitView Acquire(UnitId unit, int direction, const ops::Sink& gradient = {});
   Tensor HeadBackward(const Pass& pass, Residual output, const HeadOptions& options,
                       Tensor& scores);
-  Tensor BlockBackward(const Pass& pass, int64_t block, Activations::Block saved,
-                       Tensor d_residual);
+  void BlockBackward(const Pass& pass, int64_t index, Activations::Block saved,
+                     Residual& d_residual);
   weights::NextUse AfterBackward() const;
 
   const ModelLayout& layout_;

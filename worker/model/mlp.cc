@@ -19,9 +19,8 @@ Tensor Combine(const Pass& pass, const Routing& routing, const Tensor& by_row) {
 
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
                      const Residual& input) {
-  SavedMlp saved = {.normed =
-                        pass.ops.AddRmsNorm(input.sum, input.delta, unit.Weight(block.mlp_norm),
-                                            pass.layout.config.norm_epsilon)};
+  SavedMlp saved = {.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.mlp_norm),
+                                                  pass.layout.config.norm_epsilon)};
   if (block.router.exists()) {
     saved.routing = Route(pass, saved.normed.output, unit.Weight(block.router));
   }
@@ -47,12 +46,12 @@ Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& b
 }
 
 Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block, SavedMlp saved,
-                   const Tensor& d_residual) {
+                   const Residual& d_residual) {
   const Routing& routing = saved.routing;
   Tensor d_row_weights;
   {
     Linear down(pass, unit, block.down, routing.rows);
-    const Tensor dy = Spread(pass, routing, d_residual);
+    const Tensor dy = Spread(pass, routing, d_residual.sum);
     const Tensor d_activation = down.BackwardInput(dy);
     const bool recompute = down.NeedsInput() && !saved.activation.defined();
     d_row_weights =

@@ -25,6 +25,6 @@ Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& b
 
 // From the gradient of the residual stream after this half to its gradient before.
 Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block, SavedMlp saved,
-                   const Tensor& d_residual);
+                   const Residual& d_residual);
 
 }  // namespace ft::model

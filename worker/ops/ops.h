@@ -38,6 +38,17 @@ struct Quantized {
   Tensor scales;  // Undefined for all ones.
 };
 
+// The residual stream, or its gradient: `sum + delta`, and what rounding `sum` has lost. The next
+// norm does the addition on its way. `delta` and `carry` may be undefined.
+struct Residual {
+  Tensor sum;
+  Tensor delta;
+  // int8, as kernels/carry.h describes. An addition overwrites it with that of its result.
+  Tensor carry;
+  // False passes the carry on without adding it, so the result does not depend on it.
+  bool settle = true;
+};
+
 struct Normed {
   Tensor input;
   Tensor output;
@@ -108,12 +119,10 @@ class Ops {
   // `a` times the transpose of `b`, in bf16 unless `options.into` says otherwise.
   virtual Tensor ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options);
 
-  // Normalises x + delta. `delta` may be undefined.
-  virtual Normed AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
-                            double epsilon);
-  // The input's gradient plus `d_residual`, if that is defined. May overwrite `d_output`.
+  virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon);
+  // The input's gradient plus `d_residual.sum`, if that is defined. May overwrite `d_output`.
   virtual Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
-                                 const Tensor& d_residual, const Sink& d_weight);
+                                 const Residual& d_residual, const Sink& d_weight);
 
   // Splits the heads, and normalises and rotates q and k.
   virtual Qkv Rope(const RopeInputs& in);

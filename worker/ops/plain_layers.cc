@@ -10,6 +10,7 @@
 
 #include <cmath>
 
+#include "kernels/carry.h"
 #include "worker/ops/ops.h"
 
 namespace ft::ops {
@@ -22,6 +23,20 @@ Tensor Wide(const Tensor& x) { return x.to(at::kFloat); }
 Tensor InverseRms(const Tensor& x, double epsilon) {
   const Tensor mean_square = x.square().mean(-1, /*keepdim=*/true);
   return (mean_square + epsilon).rsqrt_().masked_fill_(mean_square.isinf(), NAN);
+}
+
+Tensor AddTo(const Residual& stream, const Tensor& term) {
+  const at::ScalarType type = stream.sum.scalar_type();
+  const Tensor sum = Wide(stream.sum) + term;
+  if (!stream.carry.defined()) return sum.to(type);
+  const float unit = kernels::CarryUnit(type == at::kBFloat16 ? kernels::Type::kBFloat16
+                                                              : kernels::Type::kFloat16);
+  const Tensor exact = sum.addcmul(Wide(stream.sum).abs_(), stream.carry, unit);
+  Tensor rounded = (stream.settle ? exact : sum).to(type);
+  const Tensor units = (exact - rounded) / (Wide(rounded).abs_() * unit);
+  stream.carry.copy_(
+      units.nan_to_num_().clamp_(-kernels::kLargestCarry, kernels::kLargestCarry).round_());
+  return rounded;
 }
 
 Tensor NormBackward(const Tensor& x, const Tensor& inverse_rms, const Tensor& weight,
@@ -82,18 +97,18 @@ Tensor Ops::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& option
   return into.tensor;
 }
 
-Normed Ops::AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight, double epsilon) {
-  const Tensor input = delta.defined() ? x + delta : x;
+Normed Ops::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
+  const Tensor input = stream.delta.defined() ? AddTo(stream, stream.delta) : stream.sum;
   const Tensor inverse_rms = InverseRms(Wide(input), epsilon);
-  return {input, (input * inverse_rms).mul_(weight).to(x.scalar_type()), inverse_rms.squeeze(-1)};
+  return {input, (input * inverse_rms).mul_(weight).to(input.scalar_type()),
+          inverse_rms.squeeze(-1)};
 }
 
 Tensor Ops::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
-                            const Tensor& d_residual, const Sink& d_weight) {
+                            const Residual& d_residual, const Sink& d_weight) {
   const Tensor d_input = NormBackward(normed.input, normed.inverse_rms.unsqueeze(-1), weight,
                                       Wide(d_output), d_weight);
-  if (d_residual.defined()) d_input.add_(d_residual);
-  return d_input.to(d_output.scalar_type());
+  return d_residual.sum.defined() ? AddTo(d_residual, d_input) : d_input.to(d_output.scalar_type());
 }
 
 Qkv Ops::Rope(const RopeInputs& in) {

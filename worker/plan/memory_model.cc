@@ -51,8 +51,9 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
   const int64_t sums = (q == kv ? 1 : 3) * q / element * 4;
   const int64_t in_attention = attention + (everything ? hidden : 0) + rotated + 2 * hidden +
                                2 * q + 2 * kv + std::max(sums, q + 2 * kv + hidden);
+  const int64_t carry = element == 2 ? config.hidden_size : 0;
   return {.kept = keep == Keep::kInput ? hidden : attention + attention_extra + mlp + mlp_extra,
-          .working = std::max(in_mlp, in_attention)};
+          .working = std::max(in_mlp, in_attention) + carry};
 }
 
 // A unit's weights and gradient, in bytes.

@@ -244,7 +244,8 @@ class Planner {
         2 * memory.total() - memory.weights - memory.optimizer <= machine_.memory_bytes;
     // A graph saves the gaps between kernels, and costs the filler. Steps of one size need none.
     const bool steady =
-        workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens;
+        workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens &&
+        workload_.supervised_share > 0.98;
     return machine_.device.gpu && kernels_fit && simple && room &&
            costs_.DeviceSeconds(plan) < (steady ? 12 : 2) * costs_.LaunchSeconds(plan);
   }

@@ -69,13 +69,15 @@ Parity JudgeParity(const model::ModelLayout& layout, at::ScalarType type, const 
   Parity parity = {.loss_difference = std::abs(fast.loss - reference.loss)};
   parity.loss_passed =
       parity.loss_difference <= (exact ? kFloat32Loss : kHalfLoss * reference.loss);
-  parity.rule =
-      exact ? fmt::format("the loss within {}, and gradients within rtol {} and atol {}",
-                          kFloat32Loss, kFloat32Relative, kFloat32Absolute)
-            : fmt::format(
-                  "the loss within {}%, and each gradient within {} in relative L2 or at most "
-                  "{} times as far from float32 as the reference's",
-                  100 * kHalfLoss, bound, coarseness);
+  const std::string yardstick =
+      layout.float8 ? fmt::format("within {} times the distance from float32 of", coarseness)
+                    : "as close to float32 as";
+  parity.rule = exact ? fmt::format("the loss within {}, and gradients within rtol {} and atol {}",
+                                    kFloat32Loss, kFloat32Relative, kFloat32Absolute)
+                      : fmt::format(
+                            "the loss within {}%, and each gradient within {} in relative L2 or {} "
+                            "the reference's",
+                            100 * kHalfLoss, bound, yardstick);
   std::map<std::string, Squares> parameters;
   for (const model::NamedTensor& tensor : layout.tensors) {
     if (tensor.slot.kind != weights::kTrained) continue;

@@ -100,19 +100,22 @@ class LinkedGroup : public Group {
   LinkedGroup(const LinkedGroup&) = delete;
   LinkedGroup& operator=(const LinkedGroup&) = delete;
 
-  void AllGather(Tensor whole, Tensor part) override {
+  void AllGather(const Tensor& whole, const Tensor& part) override {
     Delay();
-    Complete(backend_->_allgather_base(whole, part, InOrder<c10d::AllgatherOptions>()));
+    std::array tensors = {whole, part};
+    Complete(backend_->_allgather_base(tensors[0], tensors[1], InOrder<c10d::AllgatherOptions>()));
   }
 
-  void ReduceScatter(Tensor part, Tensor whole) override {
+  void ReduceScatter(const Tensor& part, const Tensor& whole) override {
     Delay();
-    Complete(backend_->_reduce_scatter_base(part, whole, InOrder<c10d::ReduceScatterOptions>()));
+    std::array tensors = {part, whole};
+    Complete(backend_->_reduce_scatter_base(tensors[0], tensors[1],
+                                            InOrder<c10d::ReduceScatterOptions>()));
   }
 
-  void Sum(Tensor tensor) override {
+  void Sum(const Tensor& tensor) override {
     Delay();
-    std::vector<Tensor> tensors = {std::move(tensor)};
+    std::vector<Tensor> tensors = {tensor};
     Complete(backend_->allreduce(tensors, InOrder<c10d::AllreduceOptions>()));
   }
 

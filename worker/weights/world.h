@@ -23,9 +23,11 @@ class Group {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  virtual void AllGather(Tensor whole, Tensor part) { whole.copy_(part, /*non_blocking=*/true); }
-  virtual void ReduceScatter(Tensor part, Tensor whole) { part.copy_(whole); }
-  virtual void Sum(Tensor /*tensor*/) {}
+  virtual void AllGather(const Tensor& whole, const Tensor& part) {
+    whole.copy_(part, /*non_blocking=*/true);
+  }
+  virtual void ReduceScatter(const Tensor& part, const Tensor& whole) { part.copy_(whole); }
+  virtual void Sum(const Tensor& /*tensor*/) {}
 
  private:
   int rank_;

@@ -28,13 +28,16 @@ class HugeTest : public testing::Test {
 TEST_F(HugeTest, RmsNorm) {
   const Tensor x = Half({kRows, kWidth});
   const Tensor weight = Half({kWidth});
-  const Normed all = fast().AddRmsNorm(x, x, weight, 1e-5);
-  const Normed last = fast().AddRmsNorm(Tail(x), Tail(x), weight, 1e-5);
+  const Tensor carry = at::randint(-16, 16, x.sizes(), OnGpu(at::kChar));
+  const Tensor last_carry = Tail(carry);
+  const Normed all = fast().AddRmsNorm({x, x, carry}, weight, 1e-5);
+  const Normed last = fast().AddRmsNorm({Tail(x), Tail(x), last_carry}, weight, 1e-5);
   EXPECT_TRUE(Tail(all.output).equal(last.output));
-  const Tensor expected =
-      fast().RmsNormBackward(last, weight, Tail(x), last.output, {Half({kWidth})});
+  const Tensor expected = fast().RmsNormBackward(last, weight, Tail(x),
+                                                 {last.output, {}, last_carry}, {Half({kWidth})});
   EXPECT_TRUE(
-      Tail(fast().RmsNormBackward(all, weight, x, all.output, {Half({kWidth})})).equal(expected));
+      Tail(fast().RmsNormBackward(all, weight, x, {all.output, {}, carry}, {Half({kWidth})}))
+          .equal(expected));
 }
 
 TEST_F(HugeTest, Rope) {

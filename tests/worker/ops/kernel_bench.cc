@@ -66,10 +66,11 @@ void BenchLayers(Ops& ops, const Model& model) {
   const Tensor x = Half({model.tokens, model.hidden});
   const Tensor d = Half(x.sizes());
   const Tensor weight = Half({model.hidden});
-  const Normed normed = ops.AddRmsNorm(x, d, weight, 1e-5);
-  Moves("add + RMSNorm" + of, 4.0 * x.nbytes(), [&] { ops.AddRmsNorm(x, d, weight, 1e-5); });
-  Moves("RMSNorm backward" + of, 4.0 * x.nbytes(),
-        [&] { ops.RmsNormBackward(normed, weight, d, x, {weight}); });
+  const Residual stream = {x, d, x.new_zeros(x.sizes(), at::kChar)};
+  const Normed normed = ops.AddRmsNorm({x, d}, weight, 1e-5);
+  Moves("add + RMSNorm" + of, 5.0 * x.nbytes(), [&] { ops.AddRmsNorm(stream, weight, 1e-5); });
+  Moves("RMSNorm backward" + of, 5.0 * x.nbytes(),
+        [&] { ops.RmsNormBackward(normed, weight, d, stream, {weight}); });
 
   const Tensor norm = model.qk_norm ? Half({128}) : Tensor();
   const RopeInputs rope = {Half({model.tokens, model.q_heads + 2 * model.kv_heads, 128}),

@@ -16,21 +16,47 @@ TEST_P(KernelTest, RmsNormMatchesInBothDirections) {
       const Tensor x = Random({rows, width});
       const Tensor delta = residual ? Random({rows, width}) : Tensor();
       const Tensor weight = Random({width});
-      const Normed normed = fast().AddRmsNorm(x, delta, weight, 1e-5);
+      const Normed normed = fast().AddRmsNorm({x, delta}, weight, 1e-5);
       FT_EXPECT_CLOSE(normed.input, residual ? Wide(x) + delta : x, Tolerance());
-      const Normed expected = plain.AddRmsNorm(Wide(normed.input), {}, Wide(weight), 1e-5);
+      const Normed expected = plain.AddRmsNorm({Wide(normed.input)}, Wide(weight), 1e-5);
       FT_EXPECT_CLOSE(normed.output, expected.output, Tolerance());
 
       const Tensor dy = Random({rows, width});
       const Sink d_weight = {Normal({width}, at::kFloat), /*accumulate=*/residual};
       const Sink expected_d_weight = {Wide(d_weight.tensor), residual};
       const Tensor dx =
-          plain.RmsNormBackward(expected, Wide(weight), Wide(dy), Wide(delta), expected_d_weight);
-      FT_EXPECT_CLOSE(fast().RmsNormBackward(normed, weight, dy.clone(), delta, d_weight), dx,
+          plain.RmsNormBackward(expected, Wide(weight), Wide(dy), {Wide(delta)}, expected_d_weight);
+      FT_EXPECT_CLOSE(fast().RmsNormBackward(normed, weight, dy.clone(), {delta}, d_weight), dx,
                       Tolerance());
       FT_EXPECT_CLOSE(d_weight.tensor, expected_d_weight.tensor, 1e-5);
-      FT_EXPECT_CLOSE(fast().RmsNormBackward(normed, weight, dy, delta, {}), dx, Tolerance());
+      FT_EXPECT_CLOSE(fast().RmsNormBackward(normed, weight, dy, {delta}, {}), dx, Tolerance());
     }
+  }
+}
+
+TEST_P(KernelTest, ACarryKeepsRoundingFromAddingUp) {
+  if (type() == at::kFloat) return;
+  const Tensor weight = Random({584});
+  for (Ops* ops : {&fast(), &plain}) {
+    const Tensor start = Random({37, 584}) * 8;
+    Residual stream = {.sum = start, .carry = start.new_zeros(start.sizes(), at::kChar)};
+    Residual gradient = {.sum = start, .carry = stream.carry.clone()};
+    const Tensor exact = Wide(start);
+    const Tensor exact_gradient = Wide(start);
+    for (int addition = 0; addition < 64; ++addition) {
+      stream.delta = Random(start.sizes());
+      stream.settle = addition % 2 == 1;
+      exact.add_(stream.delta);
+      const Normed normed = ops->AddRmsNorm(stream, weight, 1e-5);
+      EXPECT_TRUE(stream.settle || normed.input.equal(stream.sum + stream.delta));
+      stream.sum = normed.input;
+      const Tensor dy = Random(start.sizes()) * 8;
+      exact_gradient.add_(plain.RmsNormBackward(normed, weight, Wide(dy), {}, {}));
+      gradient.sum = ops->RmsNormBackward(normed, weight, dy, gradient, {});
+    }
+    // Without the carry, 64 roundings come to three times one rounding's bound.
+    FT_EXPECT_CLOSE(stream.sum, exact, Tolerance());
+    FT_EXPECT_CLOSE(gradient.sum, exact_gradient, Tolerance());
   }
 }
 

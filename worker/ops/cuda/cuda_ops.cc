@@ -137,9 +137,9 @@ Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const Matmu
   return cublas_->Matmul(a.values, b.values.t(), options, {a.scales, b_scales});
 }
 
-Normed CudaOps::AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
-                           double epsilon) {
-  if (!NormFits(x)) return Ops::AddRmsNorm(x, delta, weight, epsilon);
+Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
+  const auto& [x, delta, carry, settle] = stream;
+  if (!NormFits(x)) return Ops::AddRmsNorm(stream, weight, epsilon);
   Normed normed = {.input = delta.defined() ? EmptyLike(x) : x,
                    .output = EmptyLike(x),
                    .inverse_rms = EmptyBeside(x, {x.size(0)}, at::kFloat)};
@@ -152,13 +152,15 @@ Normed CudaOps::AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& w
                        .weight = Data(weight),
                        .sum = Data(normed.input),
                        .normed = Data(normed.output),
-                       .inverse_rms = Data<float>(normed.inverse_rms)},
+                       .inverse_rms = Data<float>(normed.inverse_rms),
+                       .carry = Data<int8_t>(carry),
+                       .settle = settle},
                       CurrentStream());
   return normed;
 }
 
 Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
-                                const Tensor& d_residual, const Sink& d_weight) {
+                                const Residual& d_residual, const Sink& d_weight) {
   const Tensor& x = normed.input;
   if (!NormFits(x)) return Ops::RmsNormBackward(normed, weight, d_output, d_residual, d_weight);
   Tensor parts;
@@ -172,9 +174,10 @@ Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, cons
                             .x = Data(x),
                             .weight = Data(weight),
                             .inverse_rms = Data<float>(normed.inverse_rms),
-                            .d_residual = Data(d_residual),
+                            .d_residual = Data(d_residual.sum),
                             .gradient = Data(d_output),
-                            .d_weight_parts = Data<float>(parts)},
+                            .d_weight_parts = Data<float>(parts),
+                            .carry = Data<int8_t>(d_residual.carry)},
                            CurrentStream());
   if (d_weight.wanted()) PutParts(parts, d_weight);
   return d_output;

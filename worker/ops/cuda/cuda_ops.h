@@ -23,10 +23,9 @@ class CudaOps : public Ops {
   Tensor Transpose(const Tensor& bytes) override;
   Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
                       const MatmulOptions& options) override;
-  Normed AddRmsNorm(const Tensor& x, const Tensor& delta, const Tensor& weight,
-                    double epsilon) override;
+  Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
-                         const Tensor& d_residual, const Sink& d_weight) override;
+                         const Residual& d_residual, const Sink& d_weight) override;
   Qkv Rope(const RopeInputs& in) override;
   Tensor RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
                       const Sink& d_k_norm) override;
