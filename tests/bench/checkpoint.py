@@ -1,4 +1,4 @@
-"""Times one checkpoint of a workload: how long training stalls, and how long until it is on disk."""
+"""Times a workload's checkpoint: how long training stalls, and how long until it is on disk."""
 
 import argparse
 import signal

@@ -1,9 +1,9 @@
 """Holds the product's bfloat16 loss curves, full and LoRA, to transformers' on the same batches.
 
-The model has random weights, which transformers keeps in float32. Where we keep masters, it computes
-in bfloat16 as we do. Stochastic rounding is held to plain float32 instead: masters that start on
-bfloat16's grid hide their first small updates from the forward pass, and it does not. Exits with 1
-if the loss of any step is more than 1% off.
+The model has random weights, which transformers keeps in float32. Where we keep masters, it
+computes in bfloat16 as we do. Stochastic rounding is held to plain float32 instead: masters that
+start on bfloat16's grid hide their first small updates from the forward pass, and it does not.
+Exits with 1 if the loss of any step is more than 1% off.
 """
 
 import argparse
