@@ -18,6 +18,7 @@ from finetuned import inputs
 from finetuned.connection import Connection
 
 _HUB_SETTING = re.compile(r"(?!.*_TOKEN$)(HF_|HUGGING).*|XDG_CACHE_HOME|(?i:.*_proxy)")
+_HUB_FOLDER = re.compile(r"HF_HOME|.*_CACHE|XDG_CACHE_HOME")
 
 
 class JobFailed(Exception):
@@ -36,13 +37,15 @@ def _hub_access(spec: spec_pb2.JobSpec, server: jobs_pb2.Server) -> jobs_pb2.Hub
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     file = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
-    access.token = (
-        os.environ.get("HF_TOKEN") or (file.read_text() if file.exists() else "")
-    ).strip()
+    token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN")
+    access.token = (token or (file.read_text() if file.exists() else "")).strip()
     if server.shares_files:
-        access.environment.update(
-            {k: v for k, v in os.environ.items() if _HUB_SETTING.fullmatch(k)}
-        )
+        for name in filter(_HUB_SETTING.fullmatch, os.environ):
+            value = os.environ[name]
+            # The trainer runs in another folder.
+            if value and not value.startswith("~") and _HUB_FOLDER.fullmatch(name):
+                value = str(Path(value).absolute())
+            access.environment[name] = value
     return access
 
 

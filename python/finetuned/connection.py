@@ -35,7 +35,9 @@ class _PrivateService:
     """This user's own coordinator, which ftctl starts."""
 
     def __init__(self) -> None:
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        state = Path(os.environ.get("XDG_STATE_HOME", ""))
+        if not state.is_absolute():
+            state = Path.home() / ".local/state"
         self._run = Path(os.environ.get("FT_HOME") or state / "finetuned").absolute() / "run"
         self._start()
         # A socket's path holds about 100 bytes. This one is short wherever the folder is.

@@ -14,9 +14,10 @@ from ft.v1 import jobs_pb2, spec_pb2
 from finetuned.connection import Connection
 
 _HUB_ID = re.compile(r"(?!.*\.(csv|gz|(nd)?json|jsonl|parquet|tsv|txt)$)\w[\w.-]*(/[\w.-]+)?", re.I)
-_MODEL_FILE = re.compile(r".*\.(json|jinja|model|tiktoken|safetensors)|merges\.txt")
+# Hidden files stay on this machine.
+_MODEL_FILE = re.compile(r"[^.].*\.(json|jinja|model|tiktoken|safetensors)|merges\.txt")
 _BESIDE_TOKENIZER = re.compile(
-    r"(.*tokenizer_config|added_tokens|config|special_tokens_map|vocab)\.json"
+    r"(?!\.)(.*tokenizer_config|added_tokens|config|special_tokens_map|vocab)\.json"
     r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
 )
 

@@ -17,10 +17,12 @@ class FakeCoordinator:
         from ft.v1 import jobs_pb2, jobs_pb2_grpc
 
         self.pb, self.codes = jobs_pb2, grpc.StatusCode
+        self.about = jobs_pb2.Server(max_upload_bytes=1 << 30, allowed_folders=["/cluster/data"])
         self.job = jobs_pb2.Job(id="j1", name="fake", kind="JOB_KIND_TRAIN", state="SUCCEEDED")
         self.events, self.files, self.listed_sizes = [], {}, {}
         # A stream ends with `fault` after this many messages.
         self.stream_length, self.fault = None, grpc.StatusCode.UNAVAILABLE
+        self.parsed = None
         self.offsets, self.uploads, self.created = [], [], []
 
         self.server = grpc.server(ThreadPoolExecutor(4))
@@ -44,7 +46,10 @@ class FakeCoordinator:
             yield message
 
     def GetServer(self, request, context):
-        return self.pb.Server(max_upload_bytes=1 << 30, allowed_folders=["/cluster/data"])
+        return self.about
+
+    def ParseSpec(self, request, context):
+        return self.parsed
 
     def GetJob(self, request, context):
         return self.job
