@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <spawn.h>
-#include <sys/file.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +14,7 @@
 
 #include "common/environment.h"
 #include "common/errors.h"
+#include "common/lock.h"
 
 namespace ft::client {
 namespace {
@@ -37,11 +37,7 @@ std::string SettingLine(const char* name) {
 }
 
 Descriptor LockStartAndStop(const Home& home) {
-  Descriptor lock = OpenFile(home.folder() / "run/start.lock", O_RDWR | O_CREAT, 0600);
-  while (flock(lock.get(), LOCK_EX) != 0) {
-    if (errno != EINTR) ThrowErrno("cannot lock " + home.folder().string());
-  }
-  return lock;
+  return WaitForLock(home.folder() / "run/start.lock", 0600);
 }
 
 void WaitUntil(const std::function<bool()>& done, std::string_view what, const fs::path& log) {

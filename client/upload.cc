@@ -8,6 +8,7 @@
 #include "client/transfer.h"
 #include "common/errors.h"
 #include "common/glob.h"
+#include "common/paths.h"
 #include "common/sha256.h"
 #include "common/text.h"
 #include "proto/spec/spec.h"
@@ -24,11 +25,6 @@ void ReadInPieces(const fs::path& path, const std::function<bool(std::string_vie
     if (size < 0) ThrowErrno("cannot read " + path.string());
     if ((size == 0 && !first) || !take({buffer.data(), static_cast<size_t>(size)})) return;
   }
-}
-
-bool IsWithin(const fs::path& path, const fs::path& folder) {
-  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
-         folder.end();
 }
 
 // The files that a trainer may read for one key of the spec. Hidden ones stay on this machine.

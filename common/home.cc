@@ -5,21 +5,17 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <cstdlib>
-
+#include "common/environment.h"
 #include "common/errors.h"
 
 namespace ft {
 namespace {
 
 fs::path DefaultHomeFolder() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return fs::path(value ? value : "");
-  };
-  if (fs::path home = variable("FT_HOME"); !home.empty()) return home;
-  if (fs::path state = variable("XDG_STATE_HOME"); state.is_absolute()) return state / "finetuned";
-  if (fs::path user = variable("HOME"); !user.empty()) return user / ".local/state/finetuned";
+  if (fs::path home = Environment("FT_HOME"); !home.empty()) return home;
+  if (fs::path state = Environment("XDG_STATE_HOME"); state.is_absolute())
+    return state / "finetuned";
+  if (fs::path user = Environment("HOME"); !user.empty()) return user / ".local/state/finetuned";
   throw InputError("neither FT_HOME nor HOME is set, so there is nowhere to keep jobs");
 }
 

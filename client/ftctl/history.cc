@@ -7,8 +7,6 @@
 #include <cmath>
 #include <map>
 
-#include "common/text.h"
-
 namespace ft::ftctl {
 namespace {
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/paths.h"
 #include "common/text.h"
 #include "server/jobs/refusal.h"
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/paths.h"
+
 namespace ft::server {
 
 Storage::Storage(const fs::path& root) {
@@ -10,10 +12,6 @@ Storage::Storage(const fs::path& root) {
   fs::create_directory(root_ / "jobs");
   fs::create_directory(users());
   if (!fs::exists(marker())) WriteFileAtomically(marker(), "");
-}
-
-bool IsWithin(const fs::path& path, const fs::path& folder) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
 bool IsPlainRelativePath(std::string_view name) {

@@ -41,9 +41,6 @@ class Storage {
   fs::path root_;
 };
 
-// Whether `path` is `folder` or lies under it, by their spelling alone.
-bool IsWithin(const fs::path& path, const fs::path& folder);
-
 // Whether `name` is a relative path in its plainest form, which cannot leave a folder.
 bool IsPlainRelativePath(std::string_view name);
 

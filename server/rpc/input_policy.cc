@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/paths.h"
 #include "proto/spec/spec.h"
 #include "server/jobs/refusal.h"
 #include "server/jobs/storage.h"

@@ -10,7 +10,6 @@
 #include <grpcpp/server_builder.h>
 
 #include "common/errors.h"
-#include "common/text.h"
 #include "proto/rpc/channel.h"
 #include "server/rpc/backend.h"
 

@@ -1,7 +1,5 @@
 #include "server/rpc/tokens.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 #include <sstream>
 
 #include "common/errors.h"
+#include "common/lock.h"
 #include "common/secure_random.h"
 #include "common/sha256.h"
 #include "common/text.h"
@@ -78,11 +77,7 @@ void Tokens::Save(const std::vector<Entry>& entries) const {
   WriteFileAtomically(path_, text, 0600);
 }
 
-Descriptor Tokens::LockForChange() const {
-  Descriptor lock = OpenFile(path_.string() + ".lock", O_RDWR | O_CREAT, 0600);
-  if (flock(lock.get(), LOCK_EX) != 0) ThrowErrno("locking " + path_.string());
-  return lock;
-}
+Descriptor Tokens::LockForChange() const { return WaitForLock(path_.string() + ".lock", 0600); }
 
 std::string Tokens::Add(const std::string& name, std::string_view role) {
   CheckTokenName(name);

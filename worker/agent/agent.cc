@@ -10,6 +10,7 @@
 #include <set>
 
 #include "common/errors.h"
+#include "common/lock.h"
 #include "common/secure_random.h"
 #include "common/text.h"
 #include "worker/agent/environment.h"
@@ -34,8 +35,7 @@ Descriptor LockOutOldTrainers(const fs::path& path) {
   Descriptor lock = OpenFile(path, O_RDWR | O_CREAT, 0600);
   if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   spdlog::info("waiting for the last worker's trainers to exit");
-  if (flock(lock.get(), LOCK_EX) != 0) ThrowErrno("locking " + path.string());
-  return lock;
+  return WaitForLock(path, 0600);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <google/protobuf/text_format.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,6 +10,7 @@
 #include <optional>
 
 #include "common/errors.h"
+#include "common/lock.h"
 #include "worker/data/row_writer.h"
 #include "worker/data/value/json.h"
 #include "worker/data/value/print.h"
@@ -87,10 +87,7 @@ CacheEntry FindOrBuild(const fs::path& cache_dir, const std::string& key,
                        const std::function<Manifest(const fs::path& folder)>& build) {
   const fs::path folder = cache_dir / "tokens" / key;
   fs::create_directories(folder.parent_path());
-  const Descriptor lock = OpenFile(folder.string() + ".lock", O_RDWR | O_CREAT);
-  while (flock(lock.get(), LOCK_EX) != 0) {
-    if (errno != EINTR) ThrowErrno("cannot lock " + folder.string());
-  }
+  const Descriptor lock = WaitForLock(folder.string() + ".lock", 0644);
   try {
     return OpenEntry(folder);
   } catch (const InputError&) {

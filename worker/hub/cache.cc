@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <openssl/evp.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
@@ -13,6 +12,7 @@
 #include "common/environment.h"
 #include "common/errors.h"
 #include "common/hub_home.h"
+#include "common/lock.h"
 #include "common/mapped_file.h"
 #include "common/sha256.h"
 #include "worker/hub/json_file.h"
@@ -157,10 +157,7 @@ void RepoCache::Fetch(const HubApi& api, const std::string& commit, const std::s
   for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) {
     fs::create_directories(folder);
   }
-  const Descriptor lock = OpenFile(locks_ / (file.blob() + ".lock"), O_RDWR | O_CREAT, 0664);
-  while (flock(lock.get(), LOCK_EX) != 0) {
-    if (errno != EINTR) ThrowErrno("cannot lock " + blob.string());
-  }
+  const Descriptor lock = WaitForLock(locks_ / (file.blob() + ".lock"), 0664);
   const fs::path partial = Incomplete(blob);
   // The second try starts from nothing, in case the first went on from damaged bytes.
   for (int tries = 0; SizeOnDisk(blob) != file.size; ++tries) {

@@ -2,7 +2,6 @@
 
 #include "client/ftctl/command.h"
 #include "client/ftctl/describe.h"
-#include "common/text.h"
 #include "proto/spec/spec.h"
 
 namespace ft::ftctl {

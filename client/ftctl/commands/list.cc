@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include "client/ftctl/command.h"
-#include "common/text.h"
 #include "proto/spec/spec.h"
 
 namespace ft::ftctl {
