@@ -56,8 +56,9 @@ def test_a_block_computes_while_the_next_one_is_gathered(trainer, models):
 @pytest.mark.parametrize("longest", [30, 200])
 @pytest.mark.parametrize("keys", [{}, {"lora": {"dropout": 0.1}}], ids=str)
 def test_graphs_and_their_filler_change_nothing(trainer, models, longest, keys):
-    spec = job(trainer, models.pretrained("qwen2"), token_rows(160, longest=longest)) | BF16 | keys
-    graphed = trainer.run(spec | {"profile.trace_every_steps": 40})
+    spec = job(trainer, models.pretrained("qwen2"), token_rows(16, longest=longest)) | BF16 | keys
+    spec |= {"train.epochs": 16, "optimizer.learning_rate": 1e-4}
+    graphed = trainer.run(spec | {"profile.trace_every_steps": 64})
     folder = artifacts(graphed, "TRACE")[0]
     assert any("GraphLaunch" in call["name"] for call in trace_events(folder, "cuda_runtime"))
     assert "ft::kernels::AdamWKernel" in (folder / "summary.txt").read_text()

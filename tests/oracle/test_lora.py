@@ -122,6 +122,23 @@ def test_the_merged_download_gives_the_adapters_logits(service, models, tmp_path
     assert "# my-tune" in card and "rank: 16" in card
 
 
+def test_merging_takes_only_the_base_that_the_adapter_was_trained_on(service, models, tmp_path):
+    base = altered_copy(models.pretrained(), tmp_path / "base")
+    spec = job(service, base) | {"lora": {}, "checkpoint.every_steps": 4}
+    trained, random = (service.run(spec | {"init": init}) for init in ("pretrained", "random"))
+
+    def merge(run, folder, *flags):
+        job_id = run.events[0]["job"]
+        return service.ftctl("download", job_id, tmp_path / folder, "--merge", *flags, check=False)
+
+    merge(trained, "step", "--step", "8").checked()
+    assert weights(tmp_path / "step").keys() == weights(base).keys()
+    assert "was random" in merge(random, "random").error
+    other = altered_copy(base, tmp_path / "other", lambda t: t["model.norm.weight"].fill(2))
+    (other / "model.safetensors").replace(base / "model.safetensors")
+    assert "the model changed" in merge(trained, "changed").error
+
+
 def test_an_adapter_that_cannot_be_honoured_is_refused(trainer, models, tmp_path):
     adapter = reference.save_new_adapter(models.pretrained(), tmp_path / "adapter")
 

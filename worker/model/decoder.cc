@@ -48,10 +48,9 @@ Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool train
   return {ops_, layout_, batch, rope_table_, routing, training};
 }
 
-UnitView Decoder::Acquire(UnitId unit, int direction, const ops::Sink& gradient) {
-  UnitView view = {store_.Acquire(unit), gradient};
-  store_.PrefetchAfter(unit, direction);
-  return view;
+UnitView Decoder::Acquire(UnitId unit, int direction) {
+  store_.Advance(unit, direction);
+  return {store_.Acquire(unit), direction < 0 ? gradients_.Open(unit) : ops::Sink()};
 }
 
 Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
@@ -60,9 +59,11 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
   {
     const observe::Span span("forward", 0);
     const UnitView unit = {store_.Acquire(0, /*looks_up=*/true)};
-    store_.PrefetchAfter(0, 1);
+    store_.Advance(0, 1);
     stream.sum = Table(pass, unit, layout_.embedding, embedding_tokens_).LookUp();
-    store_.Release(0, layout_.config.tied_embeddings ? NextUse::kBackward : NextUse::kForward);
+    store_.Release(0, !saves                           ? NextUse::kStep
+                      : layout_.config.tied_embeddings ? NextUse::kBackward
+                                                       : AfterBackward());
   }
   const Tensor carry = NewCarry(stream.sum);
   for (int64_t index = 0; index < std::ssize(layout_.blocks); ++index) {
@@ -80,7 +81,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     if (saves) activations.blocks.push_back(std::move(saved));
     // The backward pass starts with the last block.
     if (saves && id + 1 == layout_.last_unit()) continue;
-    store_.Release(id, saves ? NextUse::kBackward : NextUse::kForward);
+    store_.Release(id, saves ? NextUse::kBackward : NextUse::kStep);
   }
   return activations;
 }
@@ -91,20 +92,20 @@ Activations Decoder::Forward(const Batch& batch, const RoutingTally& routing) {
 
 void Decoder::Route(const Batch& batch, const RoutingTally& routing) {
   RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/false);
-  store_.Release(layout_.last_unit(), NextUse::kForward);
+  store_.Release(layout_.last_unit(), NextUse::kStep);
 }
 
 Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
   const RoutingTally uncounted;
   const Pass pass = PassOf(batch, uncounted, /*training=*/false);
   const Residual output = RunBlocks(pass, /*saves=*/false).output;
-  const UnitView last = {store_.Acquire(layout_.last_unit())};
+  const UnitView last = Acquire(layout_.last_unit(), 1);
   const ops::Normed normed =
       ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
   Tensor scores = head.Score(ops_.GatherRows(normed.output, batch.predictors), options);
-  store_.Release(layout_.last_unit(), NextUse::kForward);
-  store_.Release(layout_.head.unit, NextUse::kForward);
+  store_.Release(layout_.last_unit(), NextUse::kStep);
+  store_.Release(layout_.head.unit, NextUse::kStep);
   return scores;
 }
 
@@ -116,7 +117,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
                              Tensor& scores) {
   const UnitId id = layout_.last_unit();
   const observe::Span span("head");
-  const UnitView last = {store_.Acquire(id), gradients_.Open(id)};
+  const UnitView last = Acquire(id, -1);
   const Tensor norm = last.Weight(layout_.final_norm);
   ops::Normed normed = ops_.AddRmsNorm(output, norm, layout_.config.norm_epsilon);
   output = {};
@@ -143,7 +144,7 @@ void Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block 
   const UnitId id = ModelLayout::UnitOfBlock(index);
   const observe::Span span("backward", id);
   const BlockLayout& block = layout_.blocks[index];
-  const UnitView unit = Acquire(id, -1, gradients_.Open(id));
+  const UnitView unit = Acquire(id, -1);
   if (keep_[index] == Keep::kInput) {
     const Residual input = {saved.attention.normed.input};
     saved.mlp =

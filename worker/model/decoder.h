@@ -43,7 +43,8 @@ class Decoder {
  private:
   Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training) const;
   Activations RunBlocks(const Pass& pass, bool saves);
-  UnitView Acquire(UnitId unit, int direction, const ops::Sink& gradient = {});
+  // Going backward, it also opens the gradient.
+  UnitView Acquire(UnitId unit, int direction);
   Tensor HeadBackward(const Pass& pass, Residual output, const HeadOptions& options,
                       Tensor& scores);
   void BlockBackward(const Pass& pass, int64_t index, Activations::Block saved,

@@ -170,21 +170,20 @@ void Loader::Restore(const hub::TensorFiles& files, const TrainedState& state) c
   });
 }
 
-uint64_t HashBase(const model::ModelLayout& layout, const hub::TensorFiles& files,
-                  weights::World& world, int threads) {
-  std::vector<Piece> pieces;
-  for (const NamedTensor& tensor : layout.tensors) {
-    if (!InAdapter(layout, tensor))
-      std::ranges::copy(CutIntoPieces(tensor), std::back_inserter(pieces));
+uint64_t HashTensors(const hub::TensorFiles& files, weights::World& world, int threads) {
+  std::vector<std::pair<const hub::StoredTensor*, size_t>> pieces;
+  for (const auto& [name, stored] : files.tensors()) {
+    for (size_t first = 0; first < stored.bytes.size(); first += kPieceElements)
+      pieces.emplace_back(&stored, first);
   }
   // A sum does not depend on who hashes which piece.
   std::atomic<uint64_t> sum = 0;
   const int64_t share = CeilDiv(std::ssize(pieces), world.size());
-  const int64_t first = share * world.rank();
-  ParallelFor(std::min(share, std::ssize(pieces) - first), threads, [&](int64_t index) {
-    const Piece& piece = pieces[first + index];
-    sum += HashText(BytesOf(*files.Find(piece.tensor->name), piece.first, piece.size),
-                    HashText(piece.tensor->name, piece.first));
+  const int64_t own = share * world.rank();
+  ParallelFor(std::min(share, std::ssize(pieces) - own), threads, [&](int64_t index) {
+    const auto [stored, first] = pieces[own + index];
+    sum +=
+        HashText(stored->bytes.substr(first, kPieceElements), HashText(stored->info.name, first));
   });
   return world.Sum(static_cast<int64_t>(sum.load()));
 }

@@ -50,8 +50,7 @@ class Loader {
   ProgressReporter progress_;
 };
 
-// A hash of every tensor that the layout reads from `files`. The ranks share the reading.
-uint64_t HashBase(const model::ModelLayout& layout, const hub::TensorFiles& files,
-                  weights::World& world, int threads);
+// The ranks share the reading.
+uint64_t HashTensors(const hub::TensorFiles& files, weights::World& world, int threads);
 
 }  // namespace ft::persist

@@ -24,7 +24,7 @@ class FlopCounter {
   std::vector<std::pair<double, double>> windows_;
 };
 
-// One device's memory at the fullest moment of a step.
+// One device's memory at a moment of a step.
 struct MemoryEstimate {
   int64_t weights = 0;
   int64_t gradients = 0;
@@ -45,7 +45,11 @@ class CostModel {
   // The most that one rank gets of a step.
   int64_t rank_tokens() const { return rank_tokens_; }
 
+  // While each unit runs backward, and at the fullest of those moments.
+  std::vector<MemoryEstimate> MemoryByUnit(const Plan& plan) const;
   MemoryEstimate Memory(const Plan& plan) const;
+  // What the largest block that is not resident takes when it is whole.
+  int64_t FetchedBlockBytes(const weights::StoragePlan& storage) const;
   double StepSeconds(const Plan& plan) const;
   // What the device takes for a step, and what the host takes to launch it.
   double DeviceSeconds(const Plan& plan) const;

@@ -113,7 +113,19 @@ int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout&
 
 }  // namespace
 
+int64_t CostModel::FetchedBlockBytes(const weights::StoragePlan& storage) const {
+  int64_t largest = 0;
+  for (UnitId id = 1; id < layout_.last_unit(); ++id) {
+    largest = std::max(largest, BytesOfUnit(layout_, storage, id, /*accumulating=*/false).fetched);
+  }
+  return largest;
+}
+
 MemoryEstimate CostModel::Memory(const Plan& plan) const {
+  return std::ranges::max(MemoryByUnit(plan), {}, &MemoryEstimate::total);
+}
+
+std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   const weights::StoragePlan& storage = plan.storage;
   const int64_t tokens =
       std::max(std::min(plan.micro_batch_tokens, rank_tokens_), workload_.longest_item);
@@ -121,11 +133,14 @@ MemoryEstimate CostModel::Memory(const Plan& plan) const {
   const int64_t element = Bytes(storage.compute_type);
   const UnitId last = layout_.last_unit();
 
-  MemoryEstimate now = {.activations = (machine_.device.gpu ? kSmallThings : kProcessBytes) +
-                                       workload_.longest_item * layout_.config.head_dim * 4};
+  const int64_t small_things = (machine_.device.gpu ? kSmallThings : kProcessBytes) +
+                               workload_.longest_with_eval * layout_.config.head_dim * 4;
+  MemoryEstimate now = {.activations = small_things};
   std::vector<UnitBytes> units;
   std::vector<BlockBytes> blocks(last + 1);
-  int64_t largest_fetch = 0;
+  const int64_t fetched_block = FetchedBlockBytes(storage);
+  const bool streams =
+      storage.trained.on_host || std::ranges::any_of(storage.frozen, &weights::Placement::on_host);
   for (UnitId id = 0; id <= last; ++id) {
     const UnitBytes& unit = units.emplace_back(BytesOfUnit(layout_, storage, id, accumulating));
     now.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);
@@ -135,24 +150,31 @@ MemoryEstimate CostModel::Memory(const Plan& plan) const {
     if (id == 0 || id == last) continue;
     blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element);
     now.activations += blocks[id].kept * tokens;
-    largest_fetch = std::max(largest_fetch, unit.fetched);
   }
 
-  MemoryEstimate peak;
+  std::vector<MemoryEstimate> by_unit(last + 1);
   // A gradient that leaves the device is still there while the next unit computes.
   int64_t leaving = 0;
   const auto visit = [&](UnitId id, int64_t weights, int64_t activations, int64_t logits) {
     const UnitBytes& unit = units[id];
     const bool moves = unit.open_gradient != unit.closed_gradient;
-    MemoryEstimate here = now;
-    here.weights += weights;
+    MemoryEstimate& here = by_unit[id] = now;
+    // Sharded blocks are here two at a time, or one without prefetching or under the head.
+    const int gathered = storage.prefetch && id != last ? 2 : 1;
+    here.weights += weights + (streams ? storage.window[id] : gathered) * fetched_block;
     here.gradients += leaving + (moves || !accumulating ? unit.open_gradient : 0);
     here.activations += activations;
     here.logits = logits;
-    if (here.total() > peak.total()) peak = here;
+
     if (!accumulating) now.gradients += unit.closed_gradient;
     leaving = moves ? unit.open_gradient + unit.open_gradient / storage.trained.shards : 0;
   };
+
+  // An evaluation keeps nothing, but its rows may be longer. It needs less than a backward pass.
+  MemoryEstimate evaluating = now;
+  evaluating.gradients = 0;
+  evaluating.weights += (streams ? storage.window[1] : 2) * fetched_block;
+  evaluating.activations = small_things + blocks[1].working * workload_.longest_with_eval;
 
   const int64_t hidden = layout_.config.hidden_size * element * tokens;
   const bool tied = layout_.config.tied_embeddings;
@@ -160,18 +182,15 @@ MemoryEstimate CostModel::Memory(const Plan& plan) const {
   if (tied && !(accumulating && units[0].open_gradient == units[0].closed_gradient)) {
     now.gradients += units[0].open_gradient;
   }
-  visit(last,
-        units[last].fetched + (tied ? units[0].fetched : 0) +
-            (units[last].fetched > 0 || !storage.prefetch ? 1 : 2) * largest_fetch,
-        5 * hidden,
+  visit(last, units[last].fetched + (tied ? units[0].fetched : 0), 5 * hidden,
         std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element);
   for (UnitId id = last - 1; id > 0; --id) {
     now.activations -= blocks[id].kept * tokens;
-    visit(id, units[id].fetched + (storage.prefetch ? largest_fetch : 0),
-          blocks[id].working * tokens + LayerScratch(layout_, layout_.blocks[id - 1]), 0);
+    visit(id, 0, blocks[id].working * tokens + LayerScratch(layout_, layout_.blocks[id - 1]), 0);
   }
   if (!tied) visit(0, 0, hidden, 0);
-  return peak;
+  if (evaluating.total() > by_unit[1].total()) by_unit[1] = evaluating;
+  return by_unit;
 }
 
 }  // namespace ft::plan

@@ -22,8 +22,11 @@ using Train = v1::TrainSpec;
 // Larger passes are no faster.
 constexpr int64_t kMostAutomaticTokensOnGpu = 65536;
 constexpr int64_t kMostAutomaticTokensOnCpu = 2048;
-// The allocator maps memory in pages, and cannot use every byte of them.
-constexpr double kUsableShare = 0.98;
+
+// The allocator maps memory in pages of 20 MB, and tensors that come and go leave holes in them.
+int64_t Slack(int64_t memory_bytes) {
+  return std::min<int64_t>(memory_bytes / 20, 400 << 20) + memory_bytes / 200;
+}
 
 c10::ScalarType ComputeType(Train::Precision precision) {
   if (precision == Train::FLOAT32) return c10::kFloat;
@@ -46,7 +49,8 @@ class Planner {
         workload_(workload),
         machine_(machine),
         costs_(layout, workload, machine),
-        blocks_(std::ssize(layout.blocks)) {}
+        blocks_(std::ssize(layout.blocks)),
+        usable_bytes_(machine.memory_bytes - Slack(machine.memory_bytes)) {}
 
   Plan Choose() {
     for (const weights::StoragePlan& storage : Storages()) {
@@ -77,6 +81,7 @@ class Planner {
             .frozen = std::vector<weights::Placement>(layout_.units.size()),
             .wide_gradients = std::vector<bool>(layout_.units.size(),
                                                 exact || (machine_.ranks > 1 && !narrow_reduce)),
+            .window = std::vector<int>(layout_.units.size(), spec_.sharding().prefetch() ? 2 : 1),
             .prefetch = spec_.sharding().prefetch()};
   }
 
@@ -166,15 +171,30 @@ class Planner {
     std::fill_n(plan.keep.begin(), full, Keep::kInput);
   }
 
-  // The embedding and `count` more units stream: blocks, evenly spread, and last of all the head.
-  void Stream(Plan& plan, int64_t count) const {
-    for (int64_t block = 0; block < blocks_; ++block) {
-      const int64_t streamed = std::min(count, blocks_);
-      plan.storage.frozen[model::ModelLayout::UnitOfBlock(block)].on_host =
-          (block + 1) * streamed / blocks_ > block * streamed / blocks_;
+  // Gives the streamed blocks all the room that is left at each unit. Where that is over half of
+  // them, those in the middle would never move, so they are resident.
+  bool ConsiderWidestWindow(Plan plan) {
+    weights::StoragePlan& storage = plan.storage;
+    const int least = storage.window[0];
+    const int64_t block = costs_.FetchedBlockBytes(storage);
+    const std::vector<MemoryEstimate> memory = costs_.MemoryByUnit(plan);
+    int64_t room = blocks_;
+    for (weights::UnitId id = 1; id <= layout_.last_unit(); ++id) {
+      const int64_t spare = usable_bytes_ - memory[id].total();
+      room = std::min(room, least + std::max<int64_t>(spare, 0) / block);
+      storage.window[id] = room;
     }
-    plan.storage.frozen[0].on_host = true;
-    plan.storage.frozen[layout_.head.unit].on_host = count > blocks_;
+    storage.window[0] = storage.window[1];
+
+    // A streamed head arrives while the last block computes.
+    storage.window[blocks_] = room;
+    const bool movable = !storage.trained.on_host && storage.frozen[1].shards == 1;
+    const int64_t resident =
+        movable ? std::max<int64_t>(0, std::min(2 * room - blocks_, room - least)) : 0;
+    for (int64_t i = 0; i < resident; ++i)
+      storage.frozen[1 + (blocks_ - resident) / 2 + i].on_host = false;
+    for (int& window : storage.window) window -= resident;
+    return Consider(plan);
   }
 
   void TryRecomputation(Plan plan) {
@@ -182,11 +202,10 @@ class Planner {
     const auto attempt = [&](Keep rest, int64_t full) {
       Recompute(plan, rest, full);
       if (!plan.storage.frozen[0].on_host || spec_.sharding().has_offload()) return Consider(plan);
-      Plan streamed = plan;
-      return LeastThatFits(blocks_ + 1, [&](int64_t count) {
-        Stream(streamed, count);
-        return Consider(streamed);
-      });
+      Plan with_head = plan;
+      with_head.storage.frozen[layout_.head.unit].on_host = false;
+      const bool fits_with_head = layout_.adapter && ConsiderWidestWindow(with_head);
+      return ConsiderWidestWindow(plan) || fits_with_head;
     };
     if (wanted == Train::FULL) {
       attempt(Keep::kCostly, blocks_);
@@ -211,7 +230,7 @@ class Planner {
   // Keeps the plan if it fits and is the fastest so far. Returns whether it fits the device.
   bool Consider(const Plan& plan) {
     const MemoryEstimate memory = costs_.Memory(plan);
-    const bool fits = memory.total() <= machine_.memory_bytes * kUsableShare;
+    const bool fits = memory.total() <= usable_bytes_;
     if (memory.on_host > machine_.host_bytes) {
       if (fits) least_on_host_ = std::min(least_on_host_, memory.on_host);
       return fits;
@@ -265,10 +284,10 @@ class Planner {
         host ? fmt::format("more host memory than the {} that each rank has",
                            FormatBytes(machine_.host_bytes))
              : fmt::format("at least {} on each device, and {} has {}",
-                           FormatBytes(least_ / kUsableShare), machine_.device.name,
+                           FormatBytes(least_ + Slack(least_)), machine_.device.name,
                            FormatBytes(machine_.memory_bytes));
     throw InputError("the job does not fit: with rows of up to {} tokens it needs {}; try {}",
-                     FormatCount(workload_.longest_item), need, fmt::join(remedies, ", or "));
+                     FormatCount(workload_.longest_with_eval), need, fmt::join(remedies, ", or "));
   }
 
   const v1::JobSpec& spec_;
@@ -277,6 +296,7 @@ class Planner {
   const Machine& machine_;
   CostModel costs_;
   int64_t blocks_;
+  int64_t usable_bytes_;
 
   std::optional<Plan> best_;
   double best_seconds_ = 0;

@@ -19,6 +19,7 @@ struct Workload {
   int64_t most_tokens_in_a_step = 0;
   // What cannot be split: a row, or a preference pair.
   int64_t longest_item = 0;
+  int64_t longest_with_eval = 0;
   // The length of the row that a typical token is in.
   double typical_row = 0;
   double supervised_share = 1;

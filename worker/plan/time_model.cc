@@ -167,9 +167,16 @@ double CostModel::StepSeconds(const Plan& plan) const {
       const double fetch =
           size * c10::elementSize(weights::TypeOfKind(kind, storage.compute_type)) * per_byte;
       const bool looked_up = id == 0 && place.shards == 1 && !layout_.config.tied_embeddings;
-      if (!looked_up)
+      // The blocks in the window at the end of one pass are still there for the other.
+      const weights::UnitId last = layout_.last_unit();
+      const bool windowed = place.on_host && id > 0 && id < last;
+      const bool kept_for_forward =
+          windowed && kind != weights::kTrained && id <= storage.window[1];
+      const bool kept_for_backward = windowed && id >= last - storage.window[last];
+      if (!looked_up && !kept_for_forward)
         forward += fetch * (storage.reshard_after_backward || place.on_host ? passes : 1);
-      if (id > 0 && (storage.ranks_after_forward != 1 || place.on_host)) backward += fetch * passes;
+      if (id > 0 && !kept_for_backward && (storage.ranks_after_forward != 1 || place.on_host))
+        backward += fetch * passes;
       if (kind != weights::kTrained) continue;
       if (place.shards > 1)
         backward += 4 * size * per_byte * (storage.reduce_each_micro_batch ? passes : 1);

@@ -95,7 +95,9 @@ BatchShape Batcher::ShapeOf(const std::vector<Row>& rows, bool padded) const {
   shape.tokens =
       std::max<int64_t>(1, padded ? std::min(Bucket(shape.tokens), most_tokens_) : shape.tokens);
   shape.predictions = std::max<int64_t>(
-      1, padded ? std::min(Bucket(shape.predictions), shape.tokens) : shape.predictions);
+      1, padded ? std::min(RoundUp(shape.predictions, RoundUp(CeilDiv(shape.tokens, 16), 64)),
+                           shape.tokens)
+                : shape.predictions);
   const int64_t needed =
       std::ssize(rows) + CeilDiv(shape.tokens - real_tokens, job_.workload.longest_item);
   shape.rows = usual_rows_ * std::bit_ceil<uint64_t>(CeilDiv(needed, usual_rows_));
@@ -179,8 +181,9 @@ model::Batch Batcher::View(const PackedBatch& batch, const Tensor& buffer) const
   };
   return {.rows = {.on_host = batch.bounds,
                    .on_device = buffer.narrow(0, at.bounds, shape.rows + 1),
-                   .longest = job_.workload.longest_item,
-                   .most_tokens = most_tokens_},
+                   .longest = job_.workload.longest_with_eval,
+                   .most_tokens = shape.tokens <= most_tokens_ ? most_tokens_
+                                                               : job_.workload.longest_with_eval},
           .real_rows = std::ssize(batch.rows),
           .ids = by_token(at.ids),
           .positions = by_token(at.positions),

@@ -36,16 +36,6 @@ std::string HashSpec(const v1::JobSpec& spec) {
   return Sha256().Update(kept.SerializeAsString()).Finish();
 }
 
-// A Hub model is pinned by its commit, but a folder can change under its name.
-std::string HashModel(const Job& job, weights::World& world) {
-  const bool folder = job.base_weights && job.base.commit.empty();
-  const uint64_t weights =
-      folder ? persist::HashBase(job.layout, *job.base_weights, world, job.threads) : 0;
-  return Sha256()
-      .Update(fmt::format("{} {} {}", job.base.commit, weights, job.layout.config.json))
-      .Finish();
-}
-
 std::vector<std::pair<std::string, Tensor>> ReferenceTensors(ReferenceScores& reference) {
   std::vector<std::pair<std::string, Tensor>> tensors;
   for (const auto& [name, scores] :
@@ -90,8 +80,7 @@ Checkpoints::Checkpoints(Supervisor& supervisor, const Job& job, Engine& engine,
                          ops::Device& device, weights::World& world)
     : supervisor_(supervisor), job_(job), engine_(engine), device_(device), world_(world) {
   if (!job.spec.export_()) return;
-  manifest_ = {
-      .ranks = world.size(), .job_hash = HashSpec(job.spec), .model_hash = HashModel(job, world)};
+  manifest_ = {.ranks = world.size(), .job_hash = HashSpec(job.spec), .model_hash = job.model_hash};
 }
 
 std::optional<Manifest> Checkpoints::Check(const fs::path& checkpoint) {

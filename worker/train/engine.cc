@@ -14,8 +14,7 @@ namespace {
 
 using kernels::StepRecord;
 
-// Each graph holds a little memory of its own.
-constexpr size_t kMostGraphs = 256;
+constexpr int64_t kUsesThatRepayACapture = 8;
 
 constexpr int64_t kRecordFields = sizeof(StepRecord) / sizeof(double);
 
@@ -42,7 +41,7 @@ Engine::Engine(const Job& job, plan::Plan plan, ops::Device& device, weights::Wo
       world_(world),
       store_(job.layout.units, plan_.storage, device, world),
       gradients_(job.layout.units, plan_.storage, device, world),
-      decoder_(job.layout, plan_.keep, job.workload.longest_item, device, store_, gradients_),
+      decoder_(job.layout, plan_.keep, job.workload.longest_with_eval, device, store_, gradients_),
       optimizer_(job.spec, job.layout, store_, device),
       batcher_(job, plan_, device, world.size(), world.rank()),
       record_(device.Empty({kRecordFields}, at::kDouble)) {
@@ -188,14 +187,18 @@ void Engine::Train(const PackedStep& packed, int64_t step, double learning_rate)
     optimizer_.Update(record_, gradients_);
   };
   const PackedBatch& batch = packed.batches[0];
-  const auto graph = graphs_.find(batch.shape);
-  // A shape's first step runs plainly, so that the libraries plan for it outside the capture.
-  if (graph == graphs_.end()) {
+  if (!plan_.graphs) {
     run(Upload(packed));
-    if (plan_.graphs && graphs_.size() < kMostGraphs) graphs_[batch.shape] = {};
     return;
   }
-  auto& [buffer, replay] = graph->second;
+  auto& [uses, buffer, replay] = graphs_[batch.shape];
+  ++steps_;
+  // A shape's first step runs plainly, so that the libraries plan for it outside the capture.
+  const int64_t expected_uses = uses++ * (job_.workload.steps - step) / steps_;
+  if (!replay && expected_uses < kUsesThatRepayACapture) {
+    run(Upload(packed));
+    return;
+  }
   if (!replay) {
     buffer = device_.Empty(batch.buffer.sizes(), at::kInt);
     replay = device_.Capture([&, &buffer = buffer] { run({batcher_.View(batch, buffer)}); });

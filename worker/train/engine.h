@@ -53,6 +53,7 @@ class Engine {
 
  private:
   struct Graph {
+    int64_t uses = 0;
     Tensor buffer;
     std::function<void()> replay;
   };
@@ -73,6 +74,7 @@ class Engine {
   Batcher batcher_;
   Tensor record_;
   std::map<BatchShape, Graph> graphs_;
+  int64_t steps_ = 0;
 };
 
 }  // namespace ft::train

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/errors.h"
+#include "common/sha256.h"
 #include "proto/spec/spec.h"
 #include "worker/persist/load.h"
 #include "worker/train/untrained_tokens.h"
@@ -55,12 +56,15 @@ plan::Workload MeasureWorkload(const Job& job) {
       .total_tokens = schedule.total_tokens(),
       .most_tokens_in_a_step = schedule.most_tokens_in_a_step(),
       .supervised_share = 1.0 * dataset.counts.supervised_tokens() / dataset.counts.tokens()};
-  for (const data::TokenRows* rows : {&dataset.train, &dataset.eval}) {
-    for (int64_t row = 0; row < rows->size(); row += dataset.paired ? 2 : 1) {
-      const int64_t length = rows->Length(row) + (dataset.paired ? rows->Length(row + 1) : 0);
-      workload.longest_item = std::max(workload.longest_item, length);
+  const auto longest = [&](const data::TokenRows& rows) {
+    int64_t most = 0;
+    for (int64_t row = 0; row < rows.size(); row += dataset.paired ? 2 : 1) {
+      most = std::max(most, rows.Length(row) + (dataset.paired ? rows.Length(row + 1) : 0));
     }
-  }
+    return most;
+  };
+  workload.longest_item = longest(dataset.train);
+  workload.longest_with_eval = std::max(workload.longest_item, longest(dataset.eval));
   double tokens = 0;
   for (int64_t row = 0; row < dataset.train.size();
        row += CeilDiv(dataset.train.size(), kSampledRows)) {
@@ -99,6 +103,10 @@ std::optional<hub::AdapterConfig> ChooseAdapter(Job& job) {
     agree("alpha", lora.has_alpha(), lora.alpha(), adapter.alpha);
     agree("targets", !targets.empty(), targets,
           std::set(adapter.targets.begin(), adapter.targets.end()));
+    if (!adapter.base_model.empty() && adapter.base_model != job.spec.model()) {
+      spdlog::warn("the adapter was trained on {}, and this job's model is {}", adapter.base_model,
+                   job.spec.model());
+    }
     job.adapter_weights.emplace(std::vector{fs::path(lora.adapter()) / hub::kAdapterFile});
   }
   if (job.spec.init() == v1::JobSpec::RANDOM && job.spec.export_()) {
@@ -151,6 +159,15 @@ hub::Snapshot FetchBase(Supervisor& supervisor, bool with_weights) {
                          with_weights, {task.hub_token(), supervisor.progress()});
 }
 
+std::string HashModel(const hub::Snapshot& base, const std::optional<hub::TensorFiles>& files,
+                      weights::World& world, int threads) {
+  const uint64_t tensors =
+      files && base.commit.empty() ? persist::HashTensors(*files, world, threads) : 0;
+  return Sha256()
+      .Update(fmt::format("{} {} {}", base.commit, tensors, ReadFile(base.folder / "config.json")))
+      .Finish();
+}
+
 Job PrepareJob(Supervisor& supervisor) {
   const v1::TrainerTask& task = supervisor.task();
   Job job = {.spec = task.spec(),
@@ -201,6 +218,13 @@ v1::PlanEvent AnnouncePlan(Supervisor& supervisor, const Job& job, const plan::P
   v1::Event event;
   *event.mutable_plan() = plan::DescribePlan(plan, job.layout, job.workload, machine);
   supervisor.Emit(event);
+  const bool grouped = plan.storage.compute_type == at::kBFloat16 &&
+                       (!job.layout.adapter || job.layout.adapter->rank % 8 == 0);
+  if (job.device.gpu && job.layout.config.experts.count > 0 && !grouped) {
+    spdlog::warn(
+        "the experts will run one at a time, which is slow: their grouped matmul needs bfloat16, "
+        "and a LoRA rank divisible by 8");
+  }
   if (job.workload.steps < kFewSteps && !job.spec.train().has_max_steps()) {
     spdlog::warn(
         "the job has only {} step{}, so the model will learn little; raise train.epochs or lower "

@@ -26,6 +26,8 @@ struct Job {
   std::optional<hub::TensorFiles> base_weights;
   std::optional<hub::TensorFiles> adapter_weights;
   model::ModelLayout layout;
+  // HashModel's, for a job that keeps its result.
+  std::string model_hash;
 
   data::DataRequest data_request;
   data::Dataset dataset;
@@ -38,6 +40,11 @@ struct Job {
 
 // The job's model at its pinned commit.
 hub::Snapshot FetchBase(Supervisor& supervisor, bool with_weights);
+
+// A Hub model is pinned by its commit, but a folder can change under its name. `files` is empty
+// for random weights.
+std::string HashModel(const hub::Snapshot& base, const std::optional<hub::TensorFiles>& files,
+                      weights::World& world, int threads);
 
 // Fetches and checks the model, tokenises the data, and emits the `data` event. The weights are
 // fetched last, so that a mistake in the data shows before a long download.

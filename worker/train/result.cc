@@ -10,8 +10,9 @@ namespace ft::train {
 namespace {
 
 constexpr int kMostSaveThreads = 8;
-// Of the host's memory, over all of a machine's ranks.
+// Of a rank's part of the host's memory.
 constexpr double kSaveBufferShare = 0.4;
+constexpr int64_t kSmallestSaveBuffer = 64 << 20;
 
 hub::ModelCard CardOf(const Job& job, const v1::SummaryEvent& summary) {
   hub::ModelCard card = {.name = job.spec.name(),
@@ -36,10 +37,13 @@ std::string_view WeightsStem(const model::ModelLayout& layout) {
 }
 
 persist::SaveOptions SaveOptionsOf(const Job& job, const weights::World& world) {
-  const plan::Machine machine = job.MachineWith(0, world.size());
+  const int64_t host_bytes = job.MachineWith(0, world.size()).host_bytes;
+  // An offloaded job may have taken most of it already.
+  const int64_t left = host_bytes - ops::Device().memory().peak_bytes;
   return {.rank = world.rank(),
           .threads = std::min(job.threads, kMostSaveThreads),
-          .buffer_bytes = static_cast<int64_t>(machine.host_bytes * kSaveBufferShare)};
+          .buffer_bytes = std::max(kSmallestSaveBuffer,
+                                   std::min<int64_t>(host_bytes * kSaveBufferShare, left))};
 }
 
 void WriteResultFiles(const Job& job, at::ScalarType type, const v1::SummaryEvent& summary,
@@ -63,6 +67,7 @@ void LinkFile(const fs::path& from, const fs::path& to) {
 }
 
 void LinkResultFiles(const fs::path& from, const fs::path& to) {
+  fs::create_directories(to);
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     if (entry.is_regular_file() && !IsTrainingState(entry.path())) {
       LinkFile(entry.path(), to / entry.path().filename());

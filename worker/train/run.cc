@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "common/errors.h"
 #include "worker/hub/merge.h"
 #include "worker/train/job.h"
 #include "worker/train/result.h"
@@ -22,11 +23,33 @@ void Preview(Supervisor& supervisor) {
 }
 
 void DryRun(Supervisor& supervisor) {
-  const Job job = PrepareJob(supervisor);
+  Job job = PrepareJob(supervisor);
+  // Where its ranks would run is not known yet.
+  job.one_machine = false;
   const plan::Machine machine =
       job.MachineWith(job.device.memory_bytes, job.spec.resources().gpus());
   AnnouncePlan(supervisor, job, plan::MakePlan(job.spec, job.layout, job.workload, machine),
                machine);
+}
+
+void Merge(Supervisor& supervisor, const fs::path& folder) {
+  const v1::TrainerTask& task = supervisor.task();
+  if (task.spec().init() == v1::JobSpec::RANDOM) {
+    throw InputError(
+        "the job's base was random and was not saved, so there is nothing to merge into");
+  }
+  const hub::Snapshot base = FetchBase(supervisor, /*with_weights=*/true);
+  ops::Device cpu;
+  weights::World alone({}, cpu);
+  if (HashModel(base, hub::TensorFiles::OfModel(base.folder), alone, task.threads()) !=
+      task.pins().model_hash()) {
+    throw InputError(
+        "{}: the model changed since the adapter was trained on it; put it back to merge",
+        base.folder.string());
+  }
+  const fs::path adapter = fs::path(task.attempt_dir()) / "adapter";
+  LinkResultFiles(task.export_source(), adapter);
+  hub::MergeAdapter(adapter, base.folder, folder, task.threads(), supervisor.progress());
 }
 
 void Export(Supervisor& supervisor) {
@@ -34,8 +57,7 @@ void Export(Supervisor& supervisor) {
   const fs::path folder = fs::path(task.attempt_dir()) / "result";
   fs::create_directories(folder);
   if (task.export_merged() && fs::exists(fs::path(task.export_source()) / hub::kAdapterFile)) {
-    hub::MergeAdapter(task.export_source(), FetchBase(supervisor, /*with_weights=*/true).folder,
-                      folder, task.threads(), supervisor.progress());
+    Merge(supervisor, folder);
   } else {
     LinkResultFiles(task.export_source(), folder);
   }
@@ -54,6 +76,9 @@ v1::Outcome::Kind Train(Supervisor& supervisor) {
     return v1::Outcome::SUCCEEDED;
   }
   weights::World world(supervisor.rendezvous(), *device);
+  if (job.spec.export_())
+    job.model_hash = HashModel(job.base, job.base_weights, world, job.threads);
+  if (task.checkpoints().empty()) job.pins.set_model_hash(job.model_hash);
   try {
     return Trainer(supervisor, job, *device, world).Run();
   } catch (const c10::OutOfMemoryError&) {

@@ -1,9 +1,11 @@
 // With no coordinator, rank 0 does its part: it commits and prunes checkpoints, and fills
 // output_dir. Until then everything is in `<output_dir>.partial`, where a second start finds it.
 
+#include <fcntl.h>
 #include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <sched.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <mutex>
@@ -44,6 +46,12 @@ int ThreadsOf(int local_ranks) {
   cpu_set_t cpus;
   sched_getaffinity(0, sizeof(cpus), &cpus);
   return std::max(1, CPU_COUNT(&cpus) / local_ranks);
+}
+
+bool IsMountPoint(const fs::path& folder) {
+  struct statx status{};
+  return statx(AT_FDCWD, folder.c_str(), 0, 0, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
 class Standalone : public Supervisor {
@@ -144,6 +152,12 @@ class Standalone : public Supervisor {
     }
     // So that the result is renamed within one file system, whatever links lead there.
     if (keeps_) output_ = fs::weakly_canonical(output_);
+    if (keeps_ && IsMountPoint(output_)) {
+      throw UsageError(
+          "output_dir {0} is a mount point, so checkpoints beside it would not be on that volume; "
+          "use {0}/result",
+          output_.string());
+    }
     folder_ = keeps_ ? fs::path(output_.string() + ".partial")
                      : Home().folder() / "standalone" / fs::path(spec.name()).filename();
     fs::create_directories(folder_);

@@ -65,6 +65,9 @@ struct StoragePlan {
   // By unit: gradients that are fp32 even in a step of one micro-batch.
   std::vector<bool> wide_gradients;
 
+  // By unit: how many of the blocks that live on the host may be on the device while it computes.
+  std::vector<int> window;
+
   // Between its forward and backward passes a unit is spread over this many ranks. 1 keeps it
   // whole, and 0 lets it go.
   int ranks_after_forward = 0;

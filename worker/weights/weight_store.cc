@@ -1,6 +1,6 @@
 #include "worker/weights/weight_store.h"
 
-#include <span>
+#include <algorithm>
 
 #include "worker/observe/span.h"
 
@@ -21,15 +21,6 @@ WeightStore::WeightStore(const std::vector<UnitShape>& units, StoragePlan plan, 
       units_[id].resident &= placement.resident();
       units_[id].streamed |= placement.on_host;
     }
-  }
-  std::vector<Unit*> blocks;
-  for (Unit& unit : std::span(units_).subspan(1, units_.size() - 2)) {
-    if (unit.streamed && plan_.prefetch && !plan_.trained.on_host) blocks.push_back(&unit);
-  }
-  for (size_t i = 0; i < std::min<size_t>(2, blocks.size()); ++i) {
-    blocks[i]->ends_backward = true;
-    // A streamed head takes one of the two places.
-    blocks[blocks.size() - 1 - i]->ends_forward = i == 0 || !units_.back().streamed;
   }
 }
 
@@ -65,12 +56,38 @@ void WeightStore::Fetch(UnitId id) {
   unit.fetched = true;
 }
 
-void WeightStore::PrefetchAfter(UnitId unit, int direction) {
+bool WeightStore::InWindow(UnitId unit) const {
+  return units_[unit].streamed && unit > 0 && unit + 1 < std::ssize(units_);
+}
+
+// The window holds the blocks that are needed soonest: those ahead, and after them those just
+// behind, which the pass in the other direction starts with. All of it is room to prefetch into, so
+// the bus is never idle while there is something to bring.
+void WeightStore::SlideWindow(UnitId unit, int direction) {
+  int room = plan_.window[unit];
+  std::vector<UnitId> wanted;
+  for (const int way : {direction, -direction}) {
+    for (UnitId id = way == direction ? unit : unit + way; id >= 0 && id < std::ssize(units_);
+         id += way) {
+      if (!InWindow(id)) continue;
+      if (room-- <= 0) {
+        if (units_[id].fetched) Drop(id);
+      } else if (way == direction && plan_.prefetch) {
+        wanted.push_back(id);
+      }
+    }
+  }
+  for (const UnitId id : wanted) Fetch(id);
+}
+
+void WeightStore::Advance(UnitId unit, int direction) {
+  SlideWindow(unit, direction);
+  if (unit > 0) Fetch(unit);
   if (!plan_.prefetch) return;
   // The backward pass needs no weights of the embedding.
   for (unit += direction; unit > 0 && unit < std::ssize(units_); unit += direction) {
     if (units_[unit].resident) continue;
-    Fetch(unit);
+    if (!InWindow(unit)) Fetch(unit);
     return;
   }
 }
@@ -94,13 +111,10 @@ PerKind<Tensor> WeightStore::Acquire(UnitId id, bool looks_up) {
 void WeightStore::Release(UnitId id, NextUse next) {
   Unit& unit = units_[id];
   if (!unit.fetched) return;
-  if (next == NextUse::kBackward ? unit.ends_forward
-                                 : next != NextUse::kForward && unit.ends_backward)
-    return;
   const int ranks = next == NextUse::kBackward ? plan_.ranks_after_forward
-                    : next != NextUse::kStep && !plan_.reshard_after_backward ? 1
-                                                                              : 0;
-  if (ranks == 1 && !unit.streamed) return;
+                    : next == NextUse::kMicroBatch && !plan_.reshard_after_backward ? 1
+                                                                                    : 0;
+  if (InWindow(id) ? ranks <= 1 : ranks == 1 && !unit.streamed) return;
   PerKind<Tensor> kept;
   for (const Kind kind : kKinds) {
     if (ranks <= 1 || !unit.whole[kind].defined() || plan_.Of(id, kind).shards % ranks != 0)
@@ -121,7 +135,7 @@ void WeightStore::Drop(UnitId id) {
 
 void WeightStore::ReleaseTrained() {
   for (UnitId id = 0; id < std::ssize(units_); ++id) {
-    if (!units_[id].ends_backward) Drop(id);
+    if (!InWindow(id) || plan_.trained.on_host) Drop(id);
   }
 }
 

@@ -16,15 +16,8 @@ struct Shard {
   bool primary = true;
 };
 
-// What comes next for a unit that is being released.
-enum class NextUse : uint8_t {
-  kBackward,
-  // After its backward pass.
-  kMicroBatch,
-  kStep,
-  // After a forward pass that has no backward pass.
-  kForward,
-};
+// What comes next for a unit that is being released. kStep is also for an evaluation.
+enum class NextUse : uint8_t { kBackward, kMicroBatch, kStep };
 
 // Where a model's weights live between uses: on the device, sharded over ranks, in host memory, or
 // both of the last. One thread drives a store, and no call blocks the host of a GPU.
@@ -37,8 +30,9 @@ class WeightStore {
   const StoragePlan& plan() const { return plan_; }
   const Shard& shard(UnitId unit, Kind kind) const { return units_[unit].shards[kind]; }
 
-  // Starts bringing the first unit after `unit` that is not resident. `direction` is 1 or -1.
-  void PrefetchAfter(UnitId unit, int direction);
+  // Says that a pass in `direction`, 1 or -1, has come to `unit`. Starts bringing that unit and
+  // what follows it, and lets go of streamed blocks to make room.
+  void Advance(UnitId unit, int direction);
 
   // The unit's whole buffers, valid on the compute stream until it is released. A caller that only
   // `looks_up` a few rows gets them where they are, even in host memory, if they are whole there.
@@ -53,10 +47,6 @@ class WeightStore {
     PerKind<Shard> shards;
     bool resident = true;
     bool streamed = false;
-    // Streaming has room for two units. Those that it brought last are the first that the pass in
-    // the other direction needs.
-    bool ends_forward = false;
-    bool ends_backward = false;
     // Whole buffers that are here or on their way.
     bool fetched = false;
     PerKind<Tensor> whole;
@@ -65,6 +55,8 @@ class WeightStore {
     PerKind<Tensor> kept;
   };
 
+  bool InWindow(UnitId unit) const;
+  void SlideWindow(UnitId unit, int direction);
   void Fetch(UnitId unit);
   void Drop(UnitId unit);
 

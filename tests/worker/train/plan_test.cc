@@ -27,7 +27,7 @@ v1::PlanEvent PlanFor(const std::vector<std::string>& keys, int64_t memory_bytes
       spec.has_lora() ? std::optional(hub::AdapterConfig{.rank = 16}) : std::nullopt;
   const model::ModelLayout layout = model::LayOutModel(config, adapter, /*float8=*/false);
   const int ranks = spec.resources().gpus();
-  const Workload workload = {10, 81920 * ranks, 8192 * ranks, 4096, 4096};
+  const Workload workload = {10, 81920 * ranks, 8192 * ranks, 4096, 4096, 4096};
   const Machine machine = {
       {"a GPU", true, true, 0, 67e12, 989e12, 4.8e12, 52e9}, memory_bytes, host_bytes, ranks};
   return DescribePlan(MakePlan(spec, layout, workload, machine), layout, workload, machine);
