@@ -179,7 +179,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   const int64_t hidden = layout_.config.hidden_size * element * tokens;
   const bool tied = layout_.config.tied_embeddings;
   // A tied table's gradient is open from the head to the embedding.
-  if (tied && !(accumulating && units[0].open_gradient == units[0].closed_gradient)) {
+  if (tied && (!accumulating || units[0].open_gradient != units[0].closed_gradient)) {
     now.gradients += units[0].open_gradient;
   }
   visit(last, units[last].fetched + (tied ? units[0].fetched : 0), 5 * hidden,

@@ -36,7 +36,7 @@ c10::ScalarType ComputeType(Train::Precision precision) {
 // The user's choice alone, or else every one.
 template <typename T>
 std::vector<T> Choices(bool fixed, T chosen, std::vector<T> all) {
-  return fixed ? std::vector<T>{chosen} : all;
+  return fixed ? std::vector<T>{chosen} : std::move(all);
 }
 
 // Tries every combination of the keys left to it. Within one, it gives up just enough speed to fit.

@@ -116,7 +116,8 @@ class Cublas::Plan {
  private:
   template <typename T>
   void Set(cublasLtMatmulDescAttributes_t name, T value) {
-    CheckBlas(cublasLtMatmulDescSetAttribute(&operation_, name, &value, sizeof(T)));
+    CheckBlas(cublasLtMatmulDescSetAttribute(&operation_, name, static_cast<const void*>(&value),
+                                             sizeof(T)));
   }
 
   void Point(const Tensor& bias, const Scales& scales) {
