@@ -168,6 +168,8 @@ def run_workload(
     if options.match_memory and tuned_gib:
         job.setdefault("resources.memory_limit", f"{int(1.1 * 1024 * tuned_gib)}MiB")
     for precision in options.precision.split(",") if options.precision != "none" else ():
+        if precision == "float8" and "num_experts" in work.config:
+            continue
         results[precision] = time_product(service, job | {"train.precision": precision}, options)
         add_ratios(results[precision], work, results)
         print_figures(work.name, precision, results[precision])
