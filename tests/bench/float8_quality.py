@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -48,7 +49,11 @@ def main() -> int:
             "data.eval": options.held_out.resolve(),
             "eval.every_steps": 300,
         }
-        for name, keys in {"full": {"optimizer.learning_rate": 2e-4}, "lora": {"lora": {}}}.items():
+        variants: dict[str, dict[str, Any]] = {
+            "full": {"optimizer.learning_rate": 2e-4},
+            "lora": {"lora": {}},
+        }
+        for name, keys in variants.items():
             runs = [
                 service.run(job | keys | {"train.precision": p}) for p in ("bfloat16", "float8")
             ]

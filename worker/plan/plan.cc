@@ -188,11 +188,11 @@ class Planner {
 
     // A streamed head arrives while the last block computes.
     storage.window[blocks_] = room;
-    const bool movable = !storage.trained.on_host && storage.frozen[1].shards == 1;
+    const bool movable = storage.frozen[1].shards == 1;
     const int64_t resident =
         movable ? std::max<int64_t>(0, std::min(2 * room - blocks_, room - least)) : 0;
-    for (int64_t i = 0; i < resident; ++i)
-      storage.frozen[1 + (blocks_ - resident) / 2 + i].on_host = false;
+    std::fill_n(storage.frozen.begin() + 1 + (blocks_ - resident) / 2, resident,
+                weights::Placement());
     for (int& window : storage.window) window -= resident;
     return Consider(plan);
   }
@@ -201,10 +201,12 @@ class Planner {
     const Train::Recompute wanted = spec_.train().recompute();
     const auto attempt = [&](Keep rest, int64_t full) {
       Recompute(plan, rest, full);
-      if (!plan.storage.frozen[0].on_host || spec_.sharding().has_offload()) return Consider(plan);
+      const bool streams_by_choice =
+          layout_.adapter && plan.storage.frozen[0].on_host && !spec_.sharding().has_offload();
+      if (!streams_by_choice) return Consider(plan);
       Plan with_head = plan;
       with_head.storage.frozen[layout_.head.unit].on_host = false;
-      const bool fits_with_head = layout_.adapter && ConsiderWidestWindow(with_head);
+      const bool fits_with_head = ConsiderWidestWindow(with_head);
       return ConsiderWidestWindow(plan) || fits_with_head;
     };
     if (wanted == Train::FULL) {

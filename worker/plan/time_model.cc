@@ -6,8 +6,7 @@
 namespace ft::plan {
 namespace {
 
-// Shares of the makers' rates that real steps reach, and other rates. docs/scaling.md has their
-// sources.
+// Shares of the makers' rates that real steps reach, and other rates.
 constexpr double kMatmulShare = 0.70;
 constexpr double kAttentionShare = 0.40;
 constexpr double kFloat8Gain = 1.5;
