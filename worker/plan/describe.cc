@@ -22,7 +22,7 @@ std::string RecomputeName(const std::vector<model::Keep>& keep) {
 
 std::string OffloadName(const weights::StoragePlan& storage) {
   if (storage.trained.on_host) return "all";
-  return std::ranges::any_of(storage.frozen, &weights::Placement::on_host) ? "weights" : "none";
+  return storage.offloads() ? "weights" : "none";
 }
 
 }  // namespace

@@ -139,8 +139,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   std::vector<UnitBytes> units;
   std::vector<BlockBytes> blocks(last + 1);
   const int64_t fetched_block = FetchedBlockBytes(storage);
-  const bool streams =
-      storage.trained.on_host || std::ranges::any_of(storage.frozen, &weights::Placement::on_host);
+  const bool streams = storage.offloads();
   for (UnitId id = 0; id <= last; ++id) {
     const UnitBytes& unit = units.emplace_back(BytesOfUnit(layout_, storage, id, accumulating));
     now.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);

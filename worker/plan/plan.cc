@@ -54,6 +54,8 @@ class Planner {
 
   Plan Choose() {
     for (const weights::StoragePlan& storage : Storages()) {
+      // Offloading comes last, and only if it must: ranks share the host's memory and its bus.
+      if (best_ && storage.offloads() && !best_->storage.offloads()) break;
       for (const int64_t tokens : MicroBatchSizes()) {
         for (const int64_t chunk : LogitChunks(tokens)) {
           Plan plan = {.storage = storage, .micro_batch_tokens = tokens, .logit_chunk = chunk};

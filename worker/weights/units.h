@@ -2,6 +2,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -75,6 +76,9 @@ struct StoragePlan {
   bool reduce_each_micro_batch = true;
   bool prefetch = true;
 
+  bool offloads() const {
+    return trained.on_host || std::ranges::any_of(frozen, &Placement::on_host);
+  }
   const Placement& Of(UnitId unit, Kind kind) const {
     return kind == kTrained ? trained : frozen[unit];
   }
