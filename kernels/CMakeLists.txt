@@ -5,8 +5,15 @@ endif()
 ft_library(ft_kernels
   SOURCES adamw.cu cross_entropy.cu float8.cu noise.cu reduce.cu rms_norm.cu rope.cu rows.cu
           short_attention.cu swiglu.cu
-  DEPS wheel::cudart)
-set_target_properties(ft_kernels PROPERTIES UNITY_BUILD OFF)
-# Division and square root to 2 ulp keep AdamW bound by memory instead of arithmetic.
-target_compile_options(ft_kernels PRIVATE --prec-div=false --prec-sqrt=false --expt-relaxed-constexpr
-                                          -Werror=all-warnings)
+  DEPS wheel::cudart ft_hopper_kernels)
+
+# These use instructions that only Hopper has, and no other card calls them.
+ft_library(ft_hopper_kernels SOURCES tensor_map.cu DEPS wheel::cudart)
+set_target_properties(ft_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+foreach(target ft_kernels ft_hopper_kernels)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  # Division and square root to 2 ulp keep AdamW bound by memory instead of arithmetic.
+  target_compile_options(${target} PRIVATE --prec-div=false --prec-sqrt=false
+                                           --expt-relaxed-constexpr -Werror=all-warnings)
+endforeach()
