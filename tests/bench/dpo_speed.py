@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.run import job_of
+from bench.product import job_of
 from bench.workloads import load_workloads
 from support.jobs import Service, write_rows
 

@@ -36,6 +36,8 @@ class Workload:
     float32_weights: bool = False
     # Rows use only this many tokens. With few, a router sends nearly all to the same experts.
     distinct_tokens: int = 0
+    # Whether it is also run in FP8.
+    float8: bool = True
     # Further keys of the product's job.
     job: dict[str, Any] = field(default_factory=dict)
     # A JSONL of `input_ids` and `labels` that takes the place of "chat" rows.
@@ -50,10 +52,17 @@ class Workload:
     # The peers' tokens per second and memory on an H200, for runs that leave them out.
     h200: dict[str, float] = field(default_factory=dict)
 
+    def compiles(self, peer: str) -> bool:
+        return peer == "tuned" or (peer == "stock" and self.stock_compile)
+
+
+def read_table() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("workloads.json").read_text())
+
 
 def load_workloads(names: list[str], steps: int = 0, chats: str = "") -> list[Workload]:
     """By their own names or their groups'."""
-    table = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    table = read_table()
     known = [
         Workload(name, config=table["models"][keys.pop("model")], chats=chats, **keys)
         for name, keys in table["workloads"].items()

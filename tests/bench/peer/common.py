@@ -101,16 +101,17 @@ def entropy_and_accuracy(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([entropy, (logits.argmax(-1) == targets).sum().float()])
 
 
-def measure(peer: Peer, launched: float) -> dict[str, Any]:
-    def run(batches: list[Batch]) -> tuple[Tensor, float]:
-        loss = [peer.step(batch) for batch in batches][-1]
-        getattr(torch, DEVICE).synchronize()
-        return loss, time.perf_counter()
+def run_steps(peer: Peer, batches: list[Batch]) -> tuple[Tensor, float]:
+    """Returns the last step's loss, and the time at which the device finished it."""
+    loss = [peer.step(batch) for batch in batches][-1]
+    getattr(torch, DEVICE).synchronize()
+    return loss, time.perf_counter()
 
+
+def measure(peer: Peer) -> dict[str, Any]:
     timed = peer.batches[WARMUP_STEPS:]
-    _, first_step = run(peer.batches[:1])
-    _, start = run(peer.batches[1:WARMUP_STEPS])
-    loss, end = run(timed)
+    _, start = run_steps(peer, peer.batches[:WARMUP_STEPS])
+    loss, end = run_steps(peer, timed)
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0
     if not loss.isfinite() or not all(p.isfinite().all() for p in peer.parameters):
         raise RuntimeError("training diverged, so its timing means nothing")
@@ -118,7 +119,6 @@ def measure(peer: Peer, launched: float) -> dict[str, Any]:
         "tokens_per_second": sum(batch.tokens for batch in timed) / (end - start),
         "ms_per_step": 1000 * (end - start) / len(timed),
         "peak_gib": peak / 2**30,
-        "first_step_seconds": first_step - launched,
         "loss": loss.item() / (timed[-1].targets != IGNORE).sum().item(),
         "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu",
     }
