@@ -1,13 +1,15 @@
-"""What only a GPU has: streams, NCCL, graphs, and memory snapshots."""
+"""What only a GPU has: streams, NCCL, graphs, memory snapshots and running out of memory."""
 
+import os
 import pickle
+import random
 
 import pytest
 from pytest import approx
 
-from oracle.checks import artifacts, job, trace_events
+from oracle.checks import artifacts, assert_same_weights, job, trace_events
 from support.jobs import ON_GPU
-from support.models import token_rows
+from support.models import labelled, token_rows
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU: set FT_DEVICES=cuda:0")
 
@@ -79,3 +81,40 @@ def test_pytorchs_viewer_reads_each_ranks_snapshot(trainer, models):
         assert "total_allocated" in _memory_viz.segsum(snapshot)
         assert "<html>" in _memory_viz.trace_plot(snapshot)
         assert any(event["frames"] for event in snapshot["device_traces"][0])
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="takes the whole card: omit -n")
+def test_a_job_that_runs_out_of_memory_goes_on_with_a_smaller_plan(trainer, models):
+    import torch
+
+    rng = random.Random(0)
+    lengths = [4] * 8 * 30 + [512] * 8 * 3
+    rows = [labelled(rng.choices(range(300), k=length)) for length in lengths]
+    model = models.weightless(hidden_size=256, intermediate_size=4096, num_hidden_layers=8)
+    spec = job(trainer, model, rows) | {"init": "random", "train.batch_size": 8}
+    spec |= {"optimizer.learning_rate": 1e-4}
+    expected = trainer.run(spec)
+    # The limit leaves the first plan as it was, and makes the second independent of the card.
+    planned = int(expected.of("plan")[0]["peak_memory_bytes"])
+    spec |= {"resources.memory_limit": f"{int(1.2 * planned) >> 20}MiB"}
+    spec |= {"checkpoint.every_steps": 10, "output_dir": trainer.folder / "out"}
+
+    # Another program takes the card while the rows are still short.
+    ranks = trainer.start(spec)
+    ranks.read_until_step(2)
+    taken = torch.empty(
+        torch.cuda.mem_get_info()[0] - (300 << 20), dtype=torch.uint8, device="cuda"
+    )
+    failed = ranks.finish(check=False)
+    del taken
+    torch.cuda.empty_cache()
+    assert failed.returncode == 1 and "out of memory" in failed.error, failed.error
+    assert pickle.loads((artifacts(failed, "SNAPSHOT")[0] / "rank-0.pickle").read_bytes())
+
+    resumed = trainer.run(spec)
+    first_plan, second_plan = (run.of("plan")[0] for run in (failed, resumed))
+    assert int(second_plan["peak_memory_bytes"]) < int(first_plan["peak_memory_bytes"]) == planned
+    checkpoint = resumed.of("step")[0]["step"] - 1
+    assert checkpoint in (10, 20, 30)
+    assert resumed.losses == approx(expected.losses[checkpoint:], abs=1e-4)
+    assert_same_weights(resumed.output, expected.output, 1e-4)
