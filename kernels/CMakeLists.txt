@@ -8,7 +8,7 @@ ft_library(ft_kernels
   DEPS wheel::cudart ft_hopper_kernels)
 
 # These use instructions that only Hopper has, and no other card calls them.
-ft_library(ft_hopper_kernels SOURCES tensor_map.cu DEPS wheel::cudart)
+ft_library(ft_hopper_kernels SOURCES gemm.cu gemm_adamw.cu gemm_swiglu.cu tensor_map.cu DEPS wheel::cudart)
 set_target_properties(ft_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 foreach(target ft_kernels ft_hopper_kernels)
@@ -17,3 +17,5 @@ foreach(target ft_kernels ft_hopper_kernels)
   target_compile_options(${target} PRIVATE --prec-div=false --prec-sqrt=false
                                            --expt-relaxed-constexpr -Werror=all-warnings)
 endforeach()
+# An epilogue's arithmetic holds the tensor cores up.
+set_source_files_properties(gemm_adamw.cu gemm_swiglu.cu PROPERTIES COMPILE_OPTIONS --use_fast_math)

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) AdamWKernel(const AdamWArgs args) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       update.Apply(gradient[i], decays, weight[i], first[i], second[i]);
-      if (sizeof(T) == 2) update.Round(index | i, weight[i], first[i], second[i]);
+      if (sizeof(T) == 2) update.RoundAt(index | i, weight[i], first[i], second[i]);
     }
     Store<T>(args.weights, offset, weight);
     Store<T>(args.first_moment, offset, first);

@@ -105,8 +105,13 @@ class AdamWUpdate {
   }
 
   // For bf16 state. `index` is the element's place in the whole buffer, whichever rank holds it.
-  FT_HOST_DEVICE void Round(uint64_t index, float& weight, float& first, float& second) const {
-    const auto bits = static_cast<uint32_t>(RandomBits(key_, index / 2) >> (index % 2 * 32));
+  FT_HOST_DEVICE void RoundAt(uint64_t index, float& weight, float& first, float& second) const {
+    Round(static_cast<uint32_t>(BitsOfPair(index / 2) >> (index % 2 * 32)), weight, first, second);
+  }
+
+  FT_HOST_DEVICE uint64_t BitsOfPair(uint64_t pair) const { return RandomBits(key_, pair); }
+
+  FT_HOST_DEVICE static void Round(uint32_t bits, float& weight, float& first, float& second) {
     weight = RoundStochastically(weight, bits >> 16);
     // The moments may share their bits: each is unbiased on its own.
     first = RoundStochastically(first, bits & 0xFFFF);

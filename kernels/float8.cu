@@ -26,8 +26,16 @@ __device__ int64_t PatchColumn(int patch_width) {
   return (blockIdx.x * kPatchesAcross + threadIdx.x % kPatchesAcross) * patch_width;
 }
 
-dim3 TileGrid(int64_t rows, int64_t width, int patch_width) {
-  return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows));
+dim3 TileGrid(int count, int64_t rows, int64_t width, int patch_width) {
+  return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows), count);
+}
+
+// Counts the groups that end before this block's row.
+__device__ int GroupOfRow(const int32_t* group_ends, int groups) {
+  int group = 0;
+  for (int i = threadIdx.x % kWarp; i < groups - 1; i += kWarp)
+    group += group_ends[i] <= blockIdx.x;
+  return __reduce_add_sync(kWholeWarp, group);
 }
 
 __device__ uint32_t FourBytes(float a, float b, float c, float d) {
@@ -43,7 +51,8 @@ __device__ float Magnitude(const Floats& x, float so_far) {
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
-    QuantizeRowsKernel(const QuantizeArgs args, const float* factors) {
+    QuantizeRowsKernel(const QuantizeArgs args, const int32_t* group_ends) {
+  const float* factors = args.factors + GroupOfRow(group_ends, args.groups) * args.width;
   const int64_t row = int64_t{blockIdx.x} * args.width;
   const int stride = blockDim.x * kVector;
   const int first = threadIdx.x * kVector;
@@ -87,11 +96,12 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
 
 template <typename T>
 __device__ void LoadPatch(const QuantizeArgs& args, int64_t row, int64_t column,
-                          Packed<T> (&patch)[kPatchRows]) {
+                          Packed<T> (&patch)[kPatchRows], float (&factors)[kPatchRows]) {
 #pragma unroll
   for (int i = 0; i < kPatchRows; ++i) {
+    factors[i] = args.factors && row + i < args.rows ? args.factors[row + i] : 1;
     patch[i] = row + i < args.rows && column < args.width
-                   ? LoadPacked<T>(args.x, (row + i) * args.width + column)
+                   ? LoadPacked<T>(args.x, (blockIdx.z * args.rows + row + i) * args.width + column)
                    : Narrow<T>({});
   }
 }
@@ -102,16 +112,18 @@ template <typename T>
 __global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const QuantizeArgs args) {
   const int64_t column = PatchColumn(kVector);
   Packed<T> patch[kPatchRows];
-  LoadPatch(args, PatchRow(), column, patch);
+  float factors[kPatchRows];
+  LoadPatch(args, PatchRow(), column, patch, factors);
+  float* scales = args.scales + blockIdx.z * args.width + column;
 #pragma unroll
   for (int j = 0; j < kVector; ++j) {
     float top = kSmallestMagnitude;
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) top = fmaxf(top, fabsf(patch[i][j]));
+    for (int i = 0; i < kPatchRows; ++i) top = fmaxf(top, fabsf(patch[i][j] * factors[i]));
     top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, kPatchesAcross));
     top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2 * kPatchesAcross));
     if (threadIdx.x % kWarp / kPatchesAcross == j % 4 && column < args.width) {
-      atomicMax(reinterpret_cast<int*>(args.scales + column + j), __float_as_int(top / kFloat8Max));
+      atomicMax(reinterpret_cast<int*>(scales + j), __float_as_int(top / kFloat8Max));
     }
   }
 }
@@ -122,16 +134,18 @@ __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const Quan
   const int64_t column = PatchColumn(kVector);
   if (row >= args.rows || column >= args.width) return;
   Packed<T> patch[kPatchRows];
-  LoadPatch(args, row, column, patch);
-  const Floats scales = Load<float>(args.scales, column);
+  float factors[kPatchRows];
+  LoadPatch(args, row, column, patch, factors);
+  const int64_t out_row = blockIdx.z * args.width + column;
+  const Floats scales = Load<float>(args.scales, out_row);
   const int64_t padded_rows = RoundUp(args.rows, kPatchRows);
 #pragma unroll
   for (int j = 0; j < kVector; ++j) {
     const float inverse = 1 / scales[j];
-    const auto at = [&](int i) { return patch[i][j] * inverse; };
+    const auto at = [&](int i) { return patch[i][j] * factors[i] * inverse; };
     const auto four = [&](int i) { return FourBytes(at(i), at(i + 1), at(i + 2), at(i + 3)); };
-    *reinterpret_cast<uint4*>(args.values + (column + j) * padded_rows + row) = {four(0), four(4),
-                                                                                 four(8), four(12)};
+    *reinterpret_cast<uint4*>(args.values + (out_row + j) * padded_rows + row) = {
+        four(0), four(4), four(8), four(12)};
   }
 }
 
@@ -144,7 +158,9 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
   for (int i = 0; i < kPatchRows; ++i) {
     *reinterpret_cast<uint4*>(patch[i]) =
-        *reinterpret_cast<const uint4*>(x + (row + i) * width + column);
+        row + i < rows
+            ? *reinterpret_cast<const uint4*>(x + (blockIdx.z * rows + row + i) * width + column)
+            : uint4{};
   }
 #pragma unroll
   for (int j = 0; j < kPatchRows; ++j) {
@@ -152,32 +168,33 @@ __global__ void __launch_bounds__(kTileThreads)
       return __byte_perm(patch[i][j / 4], patch[i + 1][j / 4], 0x40 + 0x11 * (j % 4));
     };
     const auto four = [&](int i) { return __byte_perm(two(i), two(i + 2), 0x5410); };
-    *reinterpret_cast<uint4*>(out + (column + j) * rows + row) = {four(0), four(4), four(8),
-                                                                  four(12)};
+    *reinterpret_cast<uint4*>(out + (blockIdx.z * width + column + j) * RoundUp(rows, kPatchRows) +
+                              row) = {four(0), four(4), four(8), four(12)};
   }
 }
 
 }  // namespace
 
-void QuantizeRows(const QuantizeArgs& args, const float* column_factors, Stream stream) {
+void QuantizeRows(const QuantizeArgs& args, const int32_t* group_ends, Stream stream) {
   Dispatch("QuantizeRows", args.type, [&](auto element) {
     const int threads = ThreadsFor(CeilDiv(args.width, kHeld * kVector), kMaxThreads);
-    QuantizeRowsKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args, column_factors);
+    QuantizeRowsKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args, group_ends);
   });
 }
 
 void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
-  cudaMemsetAsync(args.scales, 0, args.width * sizeof(float), stream);
+  cudaMemsetAsync(args.scales, 0, args.groups * args.width * sizeof(float), stream);
   Dispatch("QuantizeColumns", args.type, [&](auto element) {
-    const dim3 grid = TileGrid(args.rows, args.width, kVector);
+    const dim3 grid = TileGrid(args.groups, args.rows, args.width, kVector);
     ColumnScalesKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
     QuantizeColumnsKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
   });
 }
 
-void TransposeBytes(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out, Stream stream) {
-  TransposeBytesKernel<<<TileGrid(rows, width, kPatchRows), kTileThreads, 0, stream>>>(x, rows,
-                                                                                       width, out);
+void TransposeBytes(const uint8_t* x, int count, int64_t rows, int64_t width, uint8_t* out,
+                    Stream stream) {
+  TransposeBytesKernel<<<TileGrid(count, rows, width, kPatchRows), kTileThreads, 0, stream>>>(
+      x, rows, width, out);
   CheckLaunch("TransposeBytes");
 }
 

@@ -16,18 +16,22 @@ struct QuantizeArgs {
   int64_t rows;
   int width;
   const void* x;
+  const float* factors;  // Multiply x first. May be null.
   uint8_t* values;
   float* scales;
+  int groups;
 };
 
-// A scale for each row of x * column_factors. The factors may be null.
-void QuantizeRows(const QuantizeArgs& args, const float* column_factors, Stream stream);
+// A scale for each row. The factors are [groups, width], and with several groups `group_ends` says
+// where the rows of each end.
+void QuantizeRows(const QuantizeArgs& args, const int32_t* group_ends, Stream stream);
 
-// A scale for each column. `values` is [width, rows rounded up to kFloat8Alignment], padded with
-// zeros.
+// A scale for each column of each of `groups` matrices. The factors are [rows]. `values` is their
+// transposes, with rows padded with zeros to a multiple of kFloat8Alignment.
 void QuantizeColumns(const QuantizeArgs& args, Stream stream);
 
-// Both sizes are multiples of kFloat8Alignment.
-void TransposeBytes(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out, Stream stream);
+// Of `count` matrices, padded in the same way. `width` is a multiple of kFloat8Alignment.
+void TransposeBytes(const uint8_t* x, int count, int64_t rows, int64_t width, uint8_t* out,
+                    Stream stream);
 
 }  // namespace ft::kernels

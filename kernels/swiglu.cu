@@ -1,16 +1,11 @@
 #include "kernels/device.cuh"
 #include "kernels/swiglu.h"
+#include "kernels/swiglu_math.cuh"
 
 namespace ft::kernels {
 namespace {
 
 constexpr int kMaxThreads = 256;
-
-__device__ Floats Sigmoid(Floats x) {
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) x[i] = __fdividef(1, 1 + __expf(-x[i]));
-  return x;
-}
 
 // A block to a row where the row's sum is needed, and otherwise a thread to a vector.
 dim3 SwigluGrid(const SwigluInputs& in, int threads) {
@@ -32,7 +27,10 @@ __global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluInputs i
   for (int column = FirstColumn(); column < in.width; column += ColumnStride()) {
     const Floats gate = Load<T>(in.gate_up, 2 * row + column);
     const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
-    Store<T>(out, row + column, gate * Sigmoid(gate) * up * scale);
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] = Gated(gate[i], up[i]).value();
+    Store<T>(out, row + column, values * scale);
   }
 }
 
@@ -46,15 +44,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     const Floats gate = Load<T>(in.gate_up, 2 * row + column);
     const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
     const Floats d = Load<T>(d_out, row + column);
-    const Floats sigmoid = Sigmoid(gate);
-    const Floats silu = gate * sigmoid;
-    Floats slope;
+    Floats values, slope_of_gate, slope_of_up;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) slope[i] = sigmoid[i] + silu[i] * (1 - sigmoid[i]);
-    Store<T>(in.gate_up, 2 * row + column, d * scale * up * slope);
-    Store<T>(in.gate_up, 2 * row + in.width + column, d * scale * silu);
-    if (recompute) Store<T>(d_out, row + column, silu * up * scale);
-    d_scale += Dot(d, silu * up);
+    for (int i = 0; i < kVector; ++i) {
+      const Gated gated(gate[i], up[i]);
+      values[i] = gated.value();
+      slope_of_gate[i] = gated.slope_of_gate();
+      slope_of_up[i] = gated.slope_of_up();
+    }
+    Store<T>(in.gate_up, 2 * row + column, d * scale * slope_of_gate);
+    Store<T>(in.gate_up, 2 * row + in.width + column, d * scale * slope_of_up);
+    if (recompute) Store<T>(d_out, row + column, values * scale);
+    d_scale += Dot(d, values);
   }
   if (!in.row_scale) return;
   d_scale = BlockReduce<Add>(d_scale);

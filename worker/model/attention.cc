@@ -25,7 +25,8 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
   saved.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.attention_norm), config.norm_epsilon);
   const Linear qkv(pass, unit, block.qkv);
   saved.qkv_low = qkv.Lower(saved.normed.output);
-  saved.qkv = qkv.Forward(saved.normed.output, saved.qkv_low).unflatten(1, {-1, config.head_dim});
+  saved.qkv = pass.ops.Project(qkv.Forward(saved.normed.output, saved.qkv_low))
+                  .unflatten(1, {-1, config.head_dim});
   if (keep != Keep::kEverything || !qkv.NeedsInput()) saved.normed.output.reset();
 
   saved.heads = pass.ops.Rope(RopeOf(pass, unit, block, saved.qkv));
@@ -37,7 +38,8 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
   const Tensor mixed = saved.attended.output.flatten(1);
   saved.output_low = output.Lower(mixed);
   // The carry waits for the next block, so recomputation gets the same result without it.
-  Residual result = {saved.normed.input, output.Forward(mixed, saved.output_low), input.carry,
+  Residual result = {saved.normed.input, pass.ops.Project(output.Forward(mixed, saved.output_low)),
+                     input.carry,
                      /*settle=*/false};
   if (keep == Keep::kInput) saved = {.normed = {.input = result.sum}};
   return result;
@@ -45,9 +47,13 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
 
 Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
                          SavedAttention saved, const Residual& d_residual) {
-  Linear output(pass, unit, block.output);
-  Tensor d_mixed = output.BackwardInput(d_residual.sum).view_as(saved.attended.output);
-  output.BackwardWeights(d_residual.sum, saved.attended.output.flatten(1), saved.output_low);
+  Tensor d_mixed;
+  {
+    Linear output(pass, unit, block.output);
+    d_mixed = pass.ops.Project(output.BackwardInput(d_residual.sum, saved.output_low))
+                  .view_as(saved.attended.output);
+    output.BackwardWeights(d_residual.sum, saved.attended.output.flatten(1));
+  }
 
   const ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
   if (!saved.heads.q.defined()) saved.heads = pass.ops.Rope(rope);
@@ -61,10 +67,8 @@ Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayo
 
   Linear qkv(pass, unit, block.qkv);
   const Tensor norm = unit.Weight(block.attention_norm);
-  const Tensor d_normed = qkv.BackwardInput(d_qkv);
-  if (qkv.NeedsInput()) {
-    qkv.BackwardWeights(d_qkv, NormedOutput(pass, saved.normed, norm), saved.qkv_low);
-  }
+  const Tensor d_normed = pass.ops.Project(qkv.BackwardInput(d_qkv, saved.qkv_low));
+  if (qkv.NeedsInput()) qkv.BackwardWeights(d_qkv, NormedOutput(pass, saved.normed, norm));
   return pass.ops.RmsNormBackward(saved.normed, norm, d_normed, d_residual,
                                   unit.Gradient(block.attention_norm));
 }

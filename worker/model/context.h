@@ -5,6 +5,7 @@
 #include "worker/model/batch.h"
 #include "worker/model/layout.h"
 #include "worker/ops/ops.h"
+#include "worker/weights/gradient.h"
 
 namespace ft::model {
 
@@ -36,20 +37,33 @@ struct Pass {
 // An acquired unit: its buffers, and where its gradient goes.
 struct UnitView {
   weights::PerKind<Tensor> buffers;
-  ops::Sink gradient;
+  weights::OpenGradient gradient;
 
   // Undefined for a slot that does not exist.
   Tensor Weight(const Slot& slot) const { return View(buffers[slot.kind], slot); }
 
-  // Unwanted for a slot that does not train.
+  // Unwanted for a slot that does not train, or whose gradient is kept as factors.
   ops::Sink Gradient(const Slot& slot) const {
-    if (slot.kind != weights::kTrained || !gradient.wanted()) return {};
-    return {View(gradient.tensor, slot), gradient.accumulate};
+    if (slot.kind != weights::kTrained || !gradient.sink.wanted() || slot.offset < gradient.first) {
+      return {};
+    }
+    return {View(gradient.sink.tensor, slot, gradient.first), gradient.sink.accumulate};
   }
 
-  static Tensor View(const Tensor& buffer, const Slot& slot) {
+  // Makes the gradient of a matrix, if it trains, dy's transpose times x. Neither may change after.
+  void PutProduct(ops::Ops& ops, const Slot& slot, const Tensor& dy, const Tensor& x,
+                  const Tensor& group_ends) const {
+    if (const ops::Sink sink = Gradient(slot); sink.wanted()) {
+      ops.Matmul(dy.t(), x, {.into = sink, .group_ends = group_ends});
+    } else if (slot.kind == weights::kTrained) {
+      gradient.factors->push_back({slot.offset, dy, x});
+    }
+  }
+
+  // `buffer` lacks its `first` elements.
+  static Tensor View(const Tensor& buffer, const Slot& slot, int64_t first = 0) {
     if (!slot.exists()) return {};
-    return buffer.as_strided(slot.shape, c10::contiguous_strides(slot.shape), slot.offset);
+    return buffer.as_strided(slot.shape, c10::contiguous_strides(slot.shape), slot.offset - first);
   }
 };
 

@@ -50,7 +50,7 @@ Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool train
 
 UnitView Decoder::Acquire(UnitId unit, int direction) {
   store_.Advance(unit, direction);
-  return {store_.Acquire(unit), direction < 0 ? gradients_.Open(unit) : ops::Sink()};
+  return {store_.Acquire(unit), direction < 0 ? gradients_.Open(unit) : weights::OpenGradient()};
 }
 
 Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
@@ -74,7 +74,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     const UnitView unit = Acquire(id, 1);
     Activations::Block saved;
     stream = AttentionForward(pass, unit, block, stream, keep, saved.attention);
-    saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}));
+    saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}), keep);
     if (block.router.exists()) Tally(pass, index, saved.mlp.routing);
     stream = MlpProject(pass, unit, block, keep, saved.mlp);
     stream.carry = carry;
@@ -147,9 +147,9 @@ void Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block 
   const UnitView unit = Acquire(id, -1);
   if (keep_[index] == Keep::kInput) {
     const Residual input = {saved.attention.normed.input};
-    saved.mlp =
-        MlpActivate(pass, unit, block,
-                    AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention));
+    saved.mlp = MlpActivate(
+        pass, unit, block,
+        AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention), Keep::kCostly);
   }
   d_residual.sum = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
   d_residual.sum = AttentionBackward(pass, unit, block, std::move(saved.attention), d_residual);

@@ -87,6 +87,8 @@ class LayoutBuilder {
                          .down = Linear(down)};
     if (layer.sparse) {
       block.router = Whole(prefix + "mlp.gate.weight", {experts, hidden}, Start::kNormal);
+    } else {
+      EndMatrices();
     }
     EndDecay();
     if (config_.qkv_bias) block.qkv.bias = Bias(qkv);
@@ -109,12 +111,18 @@ class LayoutBuilder {
     layout_.head = config_.tied_embeddings ? layout_.embedding
                                            : Table("lm_head.weight", hub::kHeadRowsTensor,
                                                    &hub::AdapterConfig::head_tokens);
+    EndMatrices();
     EndDecay();
     layout_.final_norm = Whole("model.norm.weight", {config_.hidden_size}, Start::kOnes);
   }
 
  private:
   UnitId unit() const { return static_cast<UnitId>(layout_.units.size()) - 1; }
+
+  void EndMatrices() {
+    weights::BufferShape& trained = layout_.units.back().buffers[weights::kTrained];
+    if (!layout_.adapter) trained.matrices_end = RoundUp(trained.size, weights::kAlignment);
+  }
 
   void EndDecay() {
     weights::BufferShape& trained = layout_.units.back().buffers[weights::kTrained];
@@ -164,7 +172,10 @@ class LayoutBuilder {
     LinearLayout linear = {.weight = Reserve(stored_in_float8 ? weights::kFrozenFloat8 : base_kind_,
                                              fused.Shape(fused.outputs(), fused.inputs)),
                            .id = next_linear_id_++};
-    if (stored_in_float8) linear.scales = Reserve(weights::kFloat8Scales, {fused.outputs()});
+    if (stored_in_float8) {
+      const std::vector<int64_t>& shape = linear.weight.shape;
+      linear.scales = Reserve(weights::kFloat8Scales, {shape.begin(), shape.end() - 1});
+    }
     int64_t row = 0;
     for (int64_t expert = 0; expert < std::max<int64_t>(fused.experts, 1); ++expert) {
       for (const Part& part : fused.parts) {
@@ -231,10 +242,8 @@ void CheckTargets(const hub::ModelConfig& config, const std::vector<std::string>
 }
 
 void CheckFloat8(const hub::ModelConfig& config) {
-  if (config.experts.count > 0) {
-    throw InputError("train.precision: float8 does not serve mixtures of experts; use bfloat16");
-  }
-  for (const int64_t width : {config.hidden_size, config.intermediate_size, config.head_dim}) {
+  for (const int64_t width :
+       {config.hidden_size, config.intermediate_size, config.head_dim, config.experts.width}) {
     if (width % 16 == 0) continue;
     throw InputError("train.precision: float8 needs widths divisible by 16, and this model has {}",
                      width);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -42,6 +43,9 @@ struct LinearLayout {
   std::vector<AdapterSlot> adapters;
   // Unique in the model.
   uint32_t id = 0;
+
+  int64_t inputs() const { return weight.shape.back(); }
+  int64_t outputs() const { return weight.shape.end()[-2]; }
 };
 
 struct BlockLayout {
@@ -55,6 +59,8 @@ struct BlockLayout {
   Slot router;
   LinearLayout gate_up;
   LinearLayout down;
+
+  std::array<const LinearLayout*, 4> linears() const { return {&qkv, &output, &gate_up, &down}; }
 };
 
 // How much of a block's forward pass is kept for its backward pass.

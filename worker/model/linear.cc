@@ -12,27 +12,13 @@ Tensor Linear::Multiply(const Tensor& a, const Tensor& b, const ops::Sink& into,
   return pass_.ops.Matmul(a, b, {.into = into, .scale = scale, .group_ends = rows_.ends});
 }
 
+bool Linear::Drops() const { return pass_.training && pass_.layout.adapter->dropout > 0; }
+
 // The same mask every time, so the backward pass needs none kept.
 Tensor Linear::Dropped(const Tensor& x) const {
+  if (!Drops()) return x;
   const auto rate = static_cast<float>(pass_.layout.adapter->dropout);
-  if (!pass_.training || rate == 0) return x;
   return pass_.ops.Dropout(x, rows_.noise, {.rate = rate, .layer = layout_.id});
-}
-
-ops::Quantized Linear::QuantizedWeight() const {
-  const Tensor weight = unit_.Weight(layout_.weight);
-  if (layout_.scales.exists()) return {weight, unit_.Weight(layout_.scales)};
-  return pass_.ops.QuantizeRows(weight, {});
-}
-
-Tensor Linear::Outputs(const Tensor& y, size_t adapter) const {
-  const AdapterSlot& slot = layout_.adapters[adapter];
-  return y.narrow(1, slot.first_output, slot.up.shape.end()[-2]);
-}
-
-Tensor Linear::Ranks(const Tensor& low, size_t adapter) const {
-  const int64_t rank = pass_.layout.adapter->rank;
-  return low.narrow(1, static_cast<int64_t>(adapter) * rank, rank);
 }
 
 Tensor Linear::Lower(const Tensor& x) const {
@@ -40,61 +26,73 @@ Tensor Linear::Lower(const Tensor& x) const {
   return Multiply(Dropped(x), unit_.Weight(layout_.down).mT(), {}, pass_.layout.lora_scale());
 }
 
-void Linear::Raise(const Tensor& low, const ops::Sink& y) const {
-  for (size_t i = 0; i < layout_.adapters.size(); ++i) {
-    Multiply(Ranks(low, i), unit_.Weight(layout_.adapters[i].up).mT(),
-             {Outputs(y.tensor, i), y.accumulate});
+ops::Product Linear::Forward(const Tensor& x, const Tensor& low) const {
+  ops::Quantized input = {x};
+  ops::Quantized weight = {unit_.Weight(layout_.weight), unit_.Weight(layout_.scales)};
+  if (pass_.layout.float8) {
+    input = pass_.ops.QuantizeRows(x, {}, {});
+    if (!weight.scales.defined()) weight = pass_.ops.QuantizeRows(weight.values, {}, {});
   }
+  ops::Product product = {.a = input.values,
+                          .b = weight.values.mT(),
+                          .a_scales = input.scales,
+                          .b_scales = weight.scales,
+                          .bias = unit_.Weight(layout_.bias),
+                          .group_ends = rows_.ends};
+  for (const AdapterSlot& adapter : layout_.adapters) {
+    const int64_t rank = pass_.layout.adapter->rank;
+    product.terms.push_back({low.narrow(1, std::ssize(product.terms) * rank, rank),
+                             unit_.Weight(adapter.up).mT(), adapter.first_output});
+  }
+  return product;
 }
 
-Tensor Linear::Forward(const Tensor& x, const Tensor& low) const {
-  const int64_t outputs = layout_.weight.shape.end()[-2];
-  int64_t adapted = 0;
-  for (const AdapterSlot& adapter : layout_.adapters) adapted += adapter.up.shape.end()[-2];
-  // The large matmul can add to the adapters' output for nearly nothing, where adding to its own
-  // output would cost a pass over memory.
-  const bool adapters_first = adapted == outputs && !rows_.ends.defined();
-  const Tensor bias = unit_.Weight(layout_.bias);
-  ops::MatmulOptions options = {.bias = bias, .group_ends = rows_.ends};
-  if (adapters_first) {
-    options.into = {x.new_empty({x.size(0), outputs}), /*accumulate=*/true};
-    Raise(low, {options.into.tensor, /*accumulate=*/false});
+void Linear::AdaptBackward(const Tensor& dy, const Tensor& low, ops::Product& product) {
+  std::vector<ops::Adapter> adapters;
+  adapters.reserve(layout_.adapters.size());
+  for (const AdapterSlot& adapter : layout_.adapters) {
+    adapters.push_back(
+        {adapter.first_output, unit_.Weight(adapter.up), unit_.Gradient(adapter.up)});
   }
-  Tensor y = pass_.layout.float8
-                 ? pass_.ops.ScaledMatmul(pass_.ops.QuantizeRows(x, {}), QuantizedWeight(), options)
-                 : pass_.ops.Matmul(x, unit_.Weight(layout_.weight).mT(), options);
-  if (!adapters_first) Raise(low, {y, /*accumulate=*/true});
-  return y;
-}
-
-Tensor Linear::BackwardInput(const Tensor& dy) {
-  ops::Sink dx;
-  if (layout_.down.exists()) {
-    d_low_ = dy.new_empty({dy.size(0), layout_.down.shape.end()[-2]});
-    for (size_t i = 0; i < layout_.adapters.size(); ++i) {
-      Multiply(Outputs(dy, i), unit_.Weight(layout_.adapters[i].up), {Ranks(d_low_, i)},
-               pass_.layout.lora_scale());
-    }
-    dx = {Dropped(Multiply(d_low_, unit_.Weight(layout_.down))), /*accumulate=*/true};
-  }
-  if (!pass_.layout.float8) return Multiply(dy, unit_.Weight(layout_.weight), dx);
-  // The weight's scales run along the summed dimension here, so they move into dy.
-  const ops::Quantized weight = QuantizedWeight();
-  return pass_.ops.ScaledMatmul(pass_.ops.QuantizeRows(dy, weight.scales),
-                                {.values = pass_.ops.Transpose(weight.values)}, {.into = dx});
-}
-
-void Linear::BackwardWeights(const Tensor& dy, const Tensor& x, const Tensor& low) const {
-  if (const ops::Sink d_weight = unit_.Gradient(layout_.weight); !d_weight.wanted()) {
-    if (layout_.down.exists()) Multiply(d_low_.t(), Dropped(x), unit_.Gradient(layout_.down));
-    for (size_t i = 0; i < layout_.adapters.size(); ++i) {
-      Multiply(Outputs(dy, i).t(), Ranks(low, i), unit_.Gradient(layout_.adapters[i].up));
-    }
-  } else if (pass_.layout.float8) {
-    pass_.ops.ScaledMatmul(pass_.ops.QuantizeColumns(dy), pass_.ops.QuantizeColumns(x),
-                           {.into = d_weight});
+  d_low_ = pass_.ops.AdaptersBackward(dy, low, adapters, pass_.layout.lora_scale(), rows_.ends);
+  if (Drops()) {
+    product.addend = Dropped(Multiply(d_low_, unit_.Weight(layout_.down)));
   } else {
-    Multiply(dy.t(), x, d_weight);
+    product.terms = {{d_low_, unit_.Weight(layout_.down)}};
+  }
+}
+
+void Linear::QuantizeBackward(ops::Product& product) {
+  // A stored weight's scales run along the summed dimension here, so they move into dy.
+  const Tensor stored_scales = unit_.Weight(layout_.scales);
+  const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, stored_scales, rows_.ends);
+  const ops::Quantized weight = stored_scales.defined()
+                                    ? ops::Quantized{pass_.ops.Transpose(product.b)}
+                                    : pass_.ops.QuantizeColumns(product.b, {});
+  product.a = dy.values;
+  product.a_scales = dy.scales;
+  product.b = weight.values.mT();
+  product.b_scales = weight.scales;
+  // An expert's rows end anywhere, and an FP8 sum cannot.
+  if (unit_.Gradient(layout_.weight).wanted() && !rows_.ends.defined()) dy_ = dy;
+}
+
+ops::Product Linear::BackwardInput(const Tensor& dy, const Tensor& low) {
+  ops::Product product = {.a = dy, .b = unit_.Weight(layout_.weight), .group_ends = rows_.ends};
+  if (layout_.down.exists()) AdaptBackward(dy, low, product);
+  if (pass_.layout.float8) QuantizeBackward(product);
+  return product;
+}
+
+void Linear::BackwardWeights(const Tensor& dy, const Tensor& x) const {
+  if (layout_.down.exists()) Multiply(d_low_.t(), Dropped(x), unit_.Gradient(layout_.down));
+  if (dy_.values.defined()) {
+    // Here dy's scales run along the summed dimension, and move into x.
+    const ops::Quantized input = pass_.ops.QuantizeColumns(x, dy_.scales);
+    pass_.ops.ScaledMatmul({pass_.ops.Transpose(dy_.values)}, input,
+                           {.into = unit_.Gradient(layout_.weight)});
+  } else {
+    unit_.PutProduct(pass_.ops, layout_.weight, dy, x, rows_.ends);
   }
   const ops::Sink d_bias = unit_.Gradient(layout_.bias);
   if (d_bias.wanted()) d_bias.Put(dy.sum(0, /*keepdim=*/false, at::kFloat));

@@ -19,29 +19,30 @@ class Linear {
 
   // x times the adapters' A, which both passes need. Undefined without adapters.
   Tensor Lower(const Tensor& x) const;
-  Tensor Forward(const Tensor& x, const Tensor& low) const;
+  ops::Product Forward(const Tensor& x, const Tensor& low) const;
 
   // The backward pass comes in two calls, in this order, so that x can be recomputed between them.
-  Tensor BackwardInput(const Tensor& dy);
+  ops::Product BackwardInput(const Tensor& dy, const Tensor& low);
   bool NeedsInput() const {
     return layout_.down.exists() || layout_.weight.kind == weights::kTrained;
   }
-  void BackwardWeights(const Tensor& dy, const Tensor& x, const Tensor& low) const;
+  void BackwardWeights(const Tensor& dy, const Tensor& x) const;
 
  private:
   Tensor Multiply(const Tensor& a, const Tensor& b, const ops::Sink& into = {},
                   double scale = 1) const;
+  bool Drops() const;
   Tensor Dropped(const Tensor& x) const;
-  ops::Quantized QuantizedWeight() const;
-  Tensor Outputs(const Tensor& y, size_t adapter) const;
-  Tensor Ranks(const Tensor& low, size_t adapter) const;
-  void Raise(const Tensor& low, const ops::Sink& y) const;
+  void QuantizeBackward(ops::Product& product);
+  void AdaptBackward(const Tensor& dy, const Tensor& low, ops::Product& product);
 
   const Pass& pass_;
   const UnitView& unit_;
   const LinearLayout& layout_;
   ExpertRows rows_;
   Tensor d_low_;
+  // Kept if the weight's gradient is to be made in FP8.
+  ops::Quantized dy_;
 };
 
 }  // namespace ft::model

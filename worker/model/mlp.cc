@@ -18,7 +18,7 @@ Tensor Combine(const Pass& pass, const Routing& routing, const Tensor& by_row) {
 }  // namespace
 
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                     const Residual& input) {
+                     const Residual& input, Keep keep) {
   SavedMlp saved = {.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.mlp_norm),
                                                   pass.layout.config.norm_epsilon)};
   if (block.router.exists()) {
@@ -27,9 +27,11 @@ SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& 
   const Linear gate_up(pass, unit, block.gate_up, saved.routing.rows);
   Tensor rows = Spread(pass, saved.routing, saved.normed.output);
   saved.gate_up_low = gate_up.Lower(rows);
-  saved.gate_up = gate_up.Forward(rows, saved.gate_up_low);
-  rows.reset();
-  saved.activation = pass.ops.Swiglu(saved.gate_up, saved.routing.row_weights);
+  const ops::Activated activated =
+      pass.ops.ProjectAndSwiglu(gate_up.Forward(std::exchange(rows, {}), saved.gate_up_low),
+                                saved.routing.row_weights, /*kept=*/keep != Keep::kInput);
+  saved.gate_up = activated.gate_up;
+  saved.activation = activated.activation;
   saved.down_low = Linear(pass, unit, block.down, saved.routing.rows).Lower(saved.activation);
   return saved;
 }
@@ -37,8 +39,8 @@ SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& 
 Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& block, Keep keep,
                     SavedMlp& saved) {
   const Linear down(pass, unit, block.down, saved.routing.rows);
-  Residual result = {saved.normed.input,
-                     Combine(pass, saved.routing, down.Forward(saved.activation, saved.down_low))};
+  const Tensor by_row = pass.ops.Project(down.Forward(saved.activation, saved.down_low));
+  Residual result = {saved.normed.input, Combine(pass, saved.routing, by_row)};
   if (keep == Keep::kInput) saved = {};
   if (keep == Keep::kCostly) saved.normed.output.reset();
   if (keep == Keep::kCostly || !down.NeedsInput()) saved.activation.reset();
@@ -52,21 +54,22 @@ Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& bl
   {
     Linear down(pass, unit, block.down, routing.rows);
     const Tensor dy = Spread(pass, routing, d_residual.sum);
-    const Tensor d_activation = down.BackwardInput(dy);
     const bool recompute = down.NeedsInput() && !saved.activation.defined();
-    d_row_weights =
-        pass.ops.SwigluBackward(saved.gate_up, routing.row_weights, d_activation, recompute);
-    down.BackwardWeights(dy, recompute ? d_activation : saved.activation, saved.down_low);
+    const ops::SwigluGradient gradient = pass.ops.ProjectAndSwigluBackward(
+        down.BackwardInput(dy, saved.down_low), saved.gate_up, routing.row_weights, recompute);
+    d_row_weights = gradient.d_row_scale;
+    down.BackwardWeights(dy, recompute ? gradient.activation : saved.activation);
     saved.activation.reset();
   }
 
   const Tensor& d_gate_up = saved.gate_up;
   const Tensor norm = unit.Weight(block.mlp_norm);
   Linear gate_up(pass, unit, block.gate_up, routing.rows);
-  const Tensor d_normed = Combine(pass, routing, gate_up.BackwardInput(d_gate_up));
+  Tensor d_normed = pass.ops.Project(gate_up.BackwardInput(d_gate_up, saved.gate_up_low));
+  d_normed = Combine(pass, routing, d_normed);
   if (gate_up.NeedsInput()) {
     const Tensor rows = Spread(pass, routing, NormedOutput(pass, saved.normed, norm));
-    gate_up.BackwardWeights(d_gate_up, rows, saved.gate_up_low);
+    gate_up.BackwardWeights(d_gate_up, rows);
   }
   if (routing.exists()) {
     RouteBackward(pass, routing, d_row_weights, NormedOutput(pass, saved.normed, norm),

@@ -18,7 +18,7 @@ struct SavedMlp {
 
 // Everything up to the down projection, which is all that recomputation needs.
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                     const Residual& input);
+                     const Residual& input, Keep keep);
 
 Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& block, Keep keep,
                     SavedMlp& saved);

@@ -58,9 +58,10 @@ HeadResult Table::ScoreAndBackward(const Tensor& hidden, const HeadOptions& opti
   const Tensor room = EmptyLogits(hidden, options.chunk);
   HeadResult result = {hidden.new_empty({hidden.size(0), 3}, at::kFloat),
                        hidden.new_empty(hidden.sizes())};
-  ops::Sink d_weight = unit_.Gradient(layout_.weight);
-  ops::Sink d_rows = unit_.Gradient(layout_.trained_rows);
-  TORCH_CHECK(!chunked || !d_weight.wanted() || d_weight.tensor.scalar_type() == at::kFloat,
+  UnitView unit = unit_;
+  const ops::Sink d_weight = unit.Gradient(layout_.weight);
+  TORCH_CHECK(!chunked || layout_.weight.kind != weights::kTrained ||
+                  (d_weight.wanted() && d_weight.tensor.scalar_type() == at::kFloat),
               "a sum over chunks must be in fp32");
   for (int64_t first = 0; first < hidden.size(0); first += options.chunk) {
     const auto part = [&](const Tensor& x) { return x.slice(0, first, first + options.chunk); };
@@ -75,11 +76,11 @@ HeadResult Table::ScoreAndBackward(const Tensor& hidden, const HeadOptions& opti
 
     const Tensor& d_logits = logits;
     pass_.ops.Matmul(d_logits, weight, {.into = {part(result.d_hidden)}});
-    if (d_weight.wanted()) pass_.ops.Matmul(d_logits.t(), part(hidden), {.into = d_weight});
-    if (d_rows.wanted()) {
+    unit.PutProduct(pass_.ops, layout_.weight, d_logits, part(hidden), {});
+    if (const ops::Sink d_rows = unit.Gradient(layout_.trained_rows); d_rows.wanted()) {
       pass_.ops.Matmul(d_logits.index_select(1, tokens_).t(), part(hidden), {.into = d_rows});
     }
-    d_weight.accumulate = d_rows.accumulate = true;
+    unit.gradient.sink.accumulate = true;
   }
   return result;
 }

@@ -1,6 +1,6 @@
 # at::parallel_for is inline OpenMP. It must use the runtime that LibTorch brings.
 ft_library(ft_ops
-  SOURCES device.cc plain_attention.cc plain_float8.cc plain_layers.cc plain_loops.cc
+  SOURCES composed.cc device.cc plain_attention.cc plain_float8.cc plain_layers.cc plain_loops.cc
   DEPS ft_common wheel::torch ${wheels}/torch/lib/libgomp.so.1)
 target_compile_options(ft_ops PRIVATE -O2 -fopenmp -fno-math-errno -fno-trapping-math)
 ft_always_unity(ft_ops)
@@ -16,5 +16,6 @@ target_compile_definitions(ft_cudnn_graphs PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 target_compile_options(ft_cudnn_graphs PRIVATE -fvisibility=hidden -fvisibility-inlines-hidden)
 
 target_sources(ft_ops PRIVATE cuda/attention.cc cuda/cublas.cc cuda/cuda_device.cc
-                              cuda/cuda_ops.cc cuda/cudnn_attention.cc)
+                              cuda/cuda_ops.cc cuda/cudnn_attention.cc
+                              cuda/float8.cc cuda/gemm.cc)
 target_link_libraries(ft_ops PUBLIC ft_cudnn_graphs ft_kernels wheel::torch_cuda)

@@ -9,7 +9,8 @@ namespace ft::ops {
 struct DeviceInfo {
   std::string name;
   bool gpu = false;
-  bool has_float8 = false;
+  // Hopper has FP8, and our matmul kernel with its fused LoRA, SwiGLU and AdamW.
+  bool hopper = false;
   // What a job can allocate if it has the device to itself.
   int64_t memory_bytes = 0;
   // Dense matmul rates, as the maker states them. A CPU's are nominal.

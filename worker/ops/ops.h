@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "kernels/adamw_math.h"
@@ -36,6 +37,44 @@ struct MatmulOptions {
 struct Quantized {
   Tensor values;
   Tensor scales;  // Undefined for all ones.
+};
+
+// a [rows, rank] times b [rank, columns], added to a product's columns from `first_column` on.
+struct Term {
+  Tensor a;
+  Tensor b;
+  int64_t first_column = 0;
+};
+
+// A linear layer's output, or its input's gradient: a times b, plus all that is defined below. For
+// experts, each `b` has them as its first dimension.
+struct Product {
+  Tensor a;
+  Tensor b;
+  // If those are bytes of FP8, a scale for each of a's rows and, unless all are 1, b's columns.
+  Tensor a_scales;
+  Tensor b_scales;
+  std::vector<Term> terms;
+  Tensor bias;
+  Tensor addend;  // May be overwritten.
+  Tensor group_ends;
+};
+
+// LoRA's B for some of a layer's outputs.
+struct Adapter {
+  int64_t first_output = 0;
+  Tensor up;  // [outputs, rank]
+  Sink d_up;
+};
+
+struct Activated {
+  Tensor gate_up;
+  Tensor activation;
+};
+
+struct SwigluGradient {
+  Tensor activation;
+  Tensor d_row_scale;
 };
 
 // The residual stream, or its gradient: `sum + delta`, and what rounding `sum` has lost. The next
@@ -100,6 +139,9 @@ struct AdamWShard {
   uint64_t buffer = 0;
   int64_t first_index = 0;
   int64_t decay_end = 0;
+
+  // Of `size` elements from `first`, without a gradient.
+  AdamWShard Part(int64_t first, int64_t size) const;
 };
 
 // Tensors in, tensors out. This class computes with plain ATen, on any device and at any shape.
@@ -111,13 +153,31 @@ class Ops {
   // `a` and `b` may be transposed or column slices.
   virtual Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options);
 
-  // Of x times the fp32 `column_factors`, if those are defined.
-  virtual Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors);
-  // Of x's transpose, whose rows are padded with zeros to what ScaledMatmul needs.
-  virtual Quantized QuantizeColumns(const Tensor& x);
+  // Of x times the fp32 `column_factors`, if those are defined. Experts have their own factors.
+  virtual Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors,
+                                 const Tensor& group_ends);
+  // Of the transpose of x times `row_factors`. This and the next take a matrix or a stack of them,
+  // and pad the result's rows with zeros to what ScaledMatmul needs.
+  virtual Quantized QuantizeColumns(const Tensor& x, const Tensor& row_factors);
   virtual Tensor Transpose(const Tensor& bytes);
   // `a` times the transpose of `b`, in bf16 unless `options.into` says otherwise.
   virtual Tensor ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options);
+
+  // The next five are made of the other ops, unless a device has a kernel for the whole.
+  virtual Tensor Project(const Product& product);
+  // The product is `gate_up`, which may be left undefined unless it is `kept`.
+  virtual Activated ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept);
+  // The product is the activation's gradient. Overwrites `gate_up` with its own, and makes the
+  // activation again if told to `recompute`.
+  virtual SwigluGradient ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
+                                                  const Tensor& row_scale, bool recompute);
+  // Writes each `d_up`, and returns the gradient of `low`, [rows, adapters * rank], times `scale`.
+  virtual Tensor AdaptersBackward(const Tensor& dy, const Tensor& low,
+                                  std::span<const Adapter> adapters, double scale,
+                                  const Tensor& group_ends);
+  // AdamW for a matrix whose gradient is dy's transpose times x.
+  virtual void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
+                              const AdamWShard& matrix, const Tensor& dy, const Tensor& x);
 
   virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon);
   // The input's gradient plus `d_residual.sum`, if that is defined. May overwrite `d_output`.

@@ -12,28 +12,37 @@ namespace {
 
 Tensor Dequantize(const Quantized& x) {
   const Tensor values = x.values.view(at::kFloat8_e4m3fn).to(at::kFloat);
-  return x.scales.defined() ? values * x.scales.unsqueeze(1) : values;
+  return x.scales.defined() ? values * x.scales.unsqueeze(-1) : values;
 }
 
 }  // namespace
 
-Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors) {
-  const Tensor wide = column_factors.defined() ? x * column_factors : x.to(at::kFloat);
+Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors,
+                            const Tensor& group_ends) {
+  Tensor factors = column_factors;
+  if (factors.defined() && group_ends.defined()) {
+    factors = factors.repeat_interleave(group_ends.diff(1, 0, group_ends.new_zeros({1})), 0);
+  }
+  const Tensor wide = factors.defined() ? x * factors : x.to(at::kFloat);
   const Tensor scales =
-      wide.abs().amax(1).clamp_min_(kernels::kSmallestMagnitude) / kernels::kFloat8Max;
-  return {(wide / scales.unsqueeze(1)).to(at::kFloat8_e4m3fn).view(at::kByte), scales};
+      wide.abs().amax(-1).clamp_min_(kernels::kSmallestMagnitude) / kernels::kFloat8Max;
+  return {(wide / scales.unsqueeze(-1)).to(at::kFloat8_e4m3fn).view(at::kByte), scales};
 }
 
-Quantized Ops::QuantizeColumns(const Tensor& x) {
-  const int64_t padding = RoundUp(x.size(0), kernels::kFloat8Alignment) - x.size(0);
-  return Ops::QuantizeRows(at::constant_pad_nd(x.t(), {0, padding}).contiguous(), {});
+Quantized Ops::QuantizeColumns(const Tensor& x, const Tensor& row_factors) {
+  return Ops::QuantizeRows(
+      Ops::Transpose(row_factors.defined() ? x * row_factors.unsqueeze(-1) : x), {}, {});
 }
 
-Tensor Ops::Transpose(const Tensor& bytes) { return bytes.t().contiguous(); }
+Tensor Ops::Transpose(const Tensor& bytes) {
+  const int64_t padding = RoundUp(bytes.size(-2), kernels::kFloat8Alignment) - bytes.size(-2);
+  return at::constant_pad_nd(bytes.mT(), {0, padding}).contiguous();
+}
 
 Tensor Ops::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {
-  const Tensor product = Dequantize(a).mm(Dequantize(b).t()).mul_(options.scale);
-  if (options.bias.defined()) product.add_(options.bias);
+  const Tensor product =
+      Ops::Matmul(Dequantize(a), Dequantize(b).mT(),
+                  {.scale = options.scale, .bias = options.bias, .group_ends = options.group_ends});
   if (!options.into.wanted()) return product.to(at::kBFloat16);
   options.into.Put(product);
   return options.into.tensor;

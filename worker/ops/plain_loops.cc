@@ -95,7 +95,8 @@ void Ops::AdamW(const kernels::AdamWConfig& config, const Tensor& record, const 
     for (int i = 0; i < size; ++i) {
       update.Apply(gradient[i], i < decaying, weight[i], first[i], second[i]);
     }
-    for (int i = 0; rounds && i < size; ++i) update.Round(base + i, weight[i], first[i], second[i]);
+    for (int i = 0; rounds && i < size; ++i)
+      update.RoundAt(base + i, weight[i], first[i], second[i]);
     for (size_t i = 0; i < stored.size(); ++i) stored[i].copy_(wide[i]);
     if (shard.copy.defined()) block(shard.copy).copy_(wide[0]);
   });

@@ -132,7 +132,7 @@ void Loader::Quantize(const Origin& origin, const Piece& piece,
   if (!values.data.defined() && !scales.data.defined()) return;
   const Tensor rows = device_.Empty({piece.size}, at::kBFloat16);
   Produce(origin, tensor, piece.first, rows);
-  const ops::Quantized quantized = device_.ops().QuantizeRows(rows.view({-1, width}), {});
+  const ops::Quantized quantized = device_.ops().QuantizeRows(rows.view({-1, width}), {}, {});
   for (const auto& [overlap, whole] :
        {std::pair(values, quantized.values), {scales, quantized.scales}}) {
     if (!overlap.data.defined()) continue;

@@ -58,6 +58,7 @@ class CostModel {
  private:
   double MicroBatches(const Plan& plan) const;
   double MeanRankTokens() const;
+  double FactoringSeconds(double element, double matmul_rate, double memory_rate) const;
 
   const model::ModelLayout& layout_;
   Workload workload_;

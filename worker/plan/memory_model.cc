@@ -22,6 +22,8 @@ struct BlockBytes {
   int64_t kept = 0;
   // The most that its backward pass holds at once, what was kept included.
   int64_t working = 0;
+  // Its linear layers' inputs and their outputs' gradients.
+  int64_t factors = 0;
 };
 
 BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
@@ -43,8 +45,10 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
   const int64_t attention_extra = everything ? hidden + rotated : 0;
   const int64_t mlp_extra = keep == Keep::kCostly ? 0 : hidden + width;
 
-  // FP8 copies of a layer's input and of its output's gradient.
-  const int64_t quantized = layout.float8 ? width + hidden / 2 : 0;
+  // The gradient of gate_up in FP8 and, for a trained weight's gradient, its transpose.
+  const int64_t quantized = !layout.float8             ? 0
+                            : sparse || layout.adapter ? std::max(width, copies * hidden / 2)
+                                                       : 2 * width + hidden / 2;
   const int64_t in_mlp = attention + attention_extra + mlp + mlp_extra + hidden + quantized +
                          (sparse ? hidden * (copies + 2) + width : std::max(width, 2 * hidden));
   // cuDNN sums dq, and each q head's dk and dv, in fp32.
@@ -53,7 +57,8 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
                                2 * q + 2 * kv + std::max(sums, q + 2 * kv + hidden);
   const int64_t carry = element == 2 ? config.hidden_size : 0;
   return {.kept = keep == Keep::kInput ? hidden : attention + attention_extra + mlp + mlp_extra,
-          .working = std::max(in_mlp, in_attention) + carry};
+          .working = std::max(in_mlp, in_attention) + carry,
+          .factors = 4 * hidden + 2 * q + 2 * kv + 3 * width};
 }
 
 // A unit's weights and gradient, in bytes.
@@ -91,7 +96,8 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
   const int64_t state =
       shard * Bytes(storage.state_type) * (storage.state_type == storage.compute_type ? 2 : 3);
   const int64_t gradient =
-      shard * (accumulating || storage.wide_gradients[unit] ? 4 : Bytes(storage.compute_type));
+      (shard - storage.FirstUnfactored(layout.units[unit].buffers[weights::kTrained])) *
+      (accumulating || storage.wide_gradients[unit] ? 4 : Bytes(storage.compute_type));
   bytes.open_gradient = gradient * place.shards;
   if (place.on_host) {
     bytes.on_host += state + gradient;
@@ -107,8 +113,8 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
 // gradient, or FP8 copies of its weight.
 int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout& block) {
   const int64_t size = block.gate_up.weight.size();
-  if (layout.float8) return size * (layout.adapter ? 1 : 2);
-  return block.router.exists() && !layout.adapter ? 2 * size : 0;
+  if (block.router.exists() && !layout.adapter) return 2 * size;
+  return layout.float8 ? size : 0;
 }
 
 }  // namespace
@@ -178,16 +184,31 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   const int64_t hidden = layout_.config.hidden_size * element * tokens;
   const bool tied = layout_.config.tied_embeddings;
   // A tied table's gradient is open from the head to the embedding.
-  if (tied && (!accumulating || units[0].open_gradient != units[0].closed_gradient)) {
-    now.gradients += units[0].open_gradient;
-  }
-  visit(last, units[last].fetched + (tied ? units[0].fetched : 0), 5 * hidden,
-        std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element);
+  const bool apart = !accumulating || units[0].open_gradient != units[0].closed_gradient;
+  const int64_t tied_gradient = tied && apart ? units[0].open_gradient : 0;
+  now.gradients += tied_gradient;
+  const int64_t logits =
+      std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element;
+  // A head that is fetched arrives while the last block runs forward.
+  const int64_t head = units[last].fetched + (tied ? units[0].fetched : 0);
+  const int64_t beside_head =
+      head > 0 ? (blocks[last - 1].working - blocks[last - 1].kept) * tokens - logits : 0;
+  visit(last, head, std::max(5 * hidden, beside_head), logits);
+  const int64_t grams = storage.factored ? 8 * tokens * tokens * sizeof(float) : 0;
+  if (storage.factored && !tied) now.gradients += logits + hidden;
   for (UnitId id = last - 1; id > 0; --id) {
     now.activations -= blocks[id].kept * tokens;
-    visit(id, 0, blocks[id].working * tokens + LayerScratch(layout_, layout_.blocks[id - 1]), 0);
+    const int64_t factors = storage.factored ? blocks[id].factors * tokens : 0;
+    const int64_t scratch = LayerScratch(layout_, layout_.blocks[id - 1]);
+    visit(id, 0, std::max(blocks[id].working * tokens + scratch + factors / 2, factors + grams), 0);
+    now.gradients += factors;
   }
-  if (!tied) visit(0, 0, hidden, 0);
+  // Without a fused update, each matrix's gradient is whole for a moment.
+  const bool multiplies = storage.factored && !(machine_.device.hopper && element == 2);
+  const int64_t largest = std::max(layout_.units[last].buffers[weights::kTrained].matrices_end,
+                                   layout_.blocks[0].gate_up.weight.size());
+  now.gradients -= tied_gradient;
+  visit(0, 0, std::max(hidden, multiplies ? largest * element : 0), 0);
   if (evaluating.total() > by_unit[1].total()) by_unit[1] = evaluating;
   return by_unit;
 }

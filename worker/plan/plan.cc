@@ -63,6 +63,8 @@ class Planner {
             plan.storage.wide_gradients[layout_.head.unit] = true;
           }
           TryRecomputation(plan);
+          plan.storage.factored = CanFactor(plan);
+          if (plan.storage.factored) TryRecomputation(plan);
         }
       }
     }
@@ -165,6 +167,13 @@ class Planner {
       if (chunk < chunks[0]) chunks.push_back(chunk);
     }
     return chunks;
+  }
+
+  bool CanFactor(const Plan& plan) const {
+    const weights::StoragePlan& storage = plan.storage;
+    return machine_.ranks == 1 && !layout_.adapter && storage.trained.resident() &&
+           storage.state_type == storage.compute_type && layout_.config.experts.count == 0 &&
+           std::min(plan.micro_batch_tokens, plan.logit_chunk) >= costs_.rank_tokens();
   }
 
   // The first `full` blocks recompute everything. They run backward last, when memory is freest.
@@ -312,7 +321,7 @@ class Planner {
 
 Train::Precision ChoosePrecision(const v1::JobSpec& spec, const ops::DeviceInfo& device) {
   if (!spec.train().has_precision()) return device.gpu ? Train::BFLOAT16 : Train::FLOAT32;
-  if (spec.train().precision() == Train::FLOAT8 && !device.has_float8) {
+  if (spec.train().precision() == Train::FLOAT8 && !device.hopper) {
     throw InputError("train.precision: float8 needs a Hopper GPU, and this is {}", device.name);
   }
   return spec.train().precision();

@@ -9,8 +9,12 @@ namespace {
 // Shares of the makers' rates that real steps reach, and other rates.
 constexpr double kMatmulShare = 0.70;
 constexpr double kAttentionShare = 0.40;
-constexpr double kFloat8Gain = 1.5;
+constexpr double kFloat8Gain = 1.8;
 constexpr double kMemoryShare = 0.80;
+// A Gram matrix is too small to fill the device.
+constexpr double kGramShare = 0.5;
+// The share of AdamW's time in memory that its arithmetic takes, which a matmul cannot hide.
+constexpr double kUpdateArithmetic = 0.65;
 constexpr double kLinkBytesPerSecond = 100e9;
 constexpr double kSecondsToLaunch = 8e-6;
 constexpr double kSecondsBetweenKernels = 3e-6;
@@ -25,16 +29,28 @@ double SlotFlops(const model::Slot& slot, const hub::ModelConfig& config) {
   return Active(slot, config) * (slot.kind == weights::kTrained ? 6 : 4);
 }
 
-std::array<const model::LinearLayout*, 4> Linears(const model::BlockLayout& block) {
-  return {&block.qkv, &block.output, &block.gate_up, &block.down};
-}
-
-double KernelsOfBlock(const model::BlockLayout& block) {
-  double count = block.router.exists() ? 80 : 30;
-  for (const model::LinearLayout* linear : Linears(block)) {
-    if (linear->down.exists()) count += 2 + 3 * linear->adapters.size();
+double KernelsOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
+                      bool factored) {
+  double count = (block.router.exists() ? 80 : 26) + (factored ? 18 : 0);
+  for (const model::LinearLayout* linear : block.linears()) {
+    if (linear->down.exists()) count += 5;
+    if (layout.float8) count += layout.adapter ? 3 : 10;
   }
   return count;
+}
+
+// What a linear layer's adapters and FP8 copies move in one pass each way.
+double ExtraBytes(const model::ModelLayout& layout, const model::LinearLayout& linear,
+                  double tokens, double passes, double element) {
+  const bool experts = linear.weight.shape.size() == 3;
+  const double rows = tokens * (experts ? layout.config.experts.per_token : 1);
+  const double inputs = rows * linear.inputs();
+  const double outputs = rows * linear.outputs();
+  const double adapters = linear.down.exists() ? 2 * (inputs + outputs) * element : 0;
+  if (!layout.float8) return adapters;
+  const double weights = passes * linear.weight.size() * (layout.adapter ? 2 : 8);
+  const double transposed = layout.adapter || experts ? 0 : 5 * inputs + 2 * outputs;
+  return adapters + 3 * (inputs + outputs) + weights + transposed;
 }
 
 }  // namespace
@@ -44,7 +60,7 @@ FlopCounter::FlopCounter(const model::ModelLayout& layout)
       per_pair_of_tokens_(12.0 * layout.config.heads * layout.config.head_dim) {
   for (const model::BlockLayout& block : layout.blocks) {
     per_token_ += SlotFlops(block.router, layout.config);
-    for (const model::LinearLayout* linear : Linears(block)) {
+    for (const model::LinearLayout* linear : block.linears()) {
       per_token_ +=
           SlotFlops(linear->weight, layout.config) + SlotFlops(linear->down, layout.config);
       for (const model::AdapterSlot& adapter : linear->adapters) {
@@ -97,8 +113,31 @@ double CostModel::MicroBatches(const Plan& plan) const {
 
 double CostModel::LaunchSeconds(const Plan& plan) const {
   double kernels = 0;
-  for (const model::BlockLayout& block : layout_.blocks) kernels += KernelsOfBlock(block);
+  for (const model::BlockLayout& block : layout_.blocks) {
+    kernels += KernelsOfBlock(layout_, block, plan.storage.factored);
+  }
   return kernels * MicroBatches(plan) * kSecondsToLaunch;
+}
+
+// What factored gradients add to a step: their Gram matrices, less what a fused update saves.
+double CostModel::FactoringSeconds(double element, double matmul_rate, double memory_rate) const {
+  const double tokens = MeanRankTokens();
+  double widths = layout_.config.tied_embeddings ? 0 : layout_.config.vocab_size;
+  for (const model::BlockLayout& block : layout_.blocks) {
+    for (const model::LinearLayout* linear : block.linears()) {
+      widths += linear->inputs() + linear->outputs();
+    }
+  }
+  const double grams = 2 * tokens * tokens * widths / (kGramShare * matmul_rate);
+  if (!machine_.device.hopper || element != 2) return grams;
+  double weights = 0;
+  for (const weights::UnitShape& unit : layout_.units) {
+    weights += unit.buffers[weights::kTrained].matrices_end;
+  }
+  const double update = 6 * element / memory_rate;
+  const double product = 2 * tokens / matmul_rate;
+  const double apart = product / (layout_.float8 ? kFloat8Gain : 1) + 8 * element / memory_rate;
+  return grams + weights * (std::max(update, product + kUpdateArithmetic * update) - apart);
 }
 
 double CostModel::DeviceSeconds(const Plan& plan) const {
@@ -123,7 +162,9 @@ double CostModel::DeviceSeconds(const Plan& plan) const {
     const double width = block.down.weight.shape.back() * copies * element * tokens;
     const double heads = (config.heads + 2 * config.kv_heads) * config.head_dim * element * tokens;
     bytes += 16 * hidden + 8 * width + 8 * heads + (copies > 1 ? 5 * copies * hidden : 0);
-    if (layout_.adapter) bytes += 3 * (4 * hidden + 3 * width + 2 * heads);
+    for (const model::LinearLayout* linear : block.linears()) {
+      bytes += ExtraBytes(layout_, *linear, tokens, passes, element);
+    }
     if (plan.keep[i] == model::Keep::kCostly) bytes += 4 * hidden + width;
     if (plan.keep[i] != model::Keep::kInput) continue;
     const double again = Active(block.qkv.weight, config) + Active(block.output.weight, config) +
@@ -146,6 +187,7 @@ double CostModel::DeviceSeconds(const Plan& plan) const {
     bytes +=
         trained / storage.trained.shards * (6 * c10::elementSize(storage.state_type) + 2 * element);
   }
+  if (storage.factored) seconds += FactoringSeconds(element, peak * kMatmulShare, memory_rate);
   return seconds + bytes / memory_rate +
          LaunchSeconds(plan) * kSecondsBetweenKernels / kSecondsToLaunch;
 }

@@ -54,10 +54,17 @@ void Optimizer::Update(const Tensor& record, weights::GradientStore& gradients) 
   store_.ReleaseTrained();
   ops_.DecideUpdate(config_, record);
   for (weights::UnitId unit = 0; unit < std::ssize(shards_); ++unit) {
-    ops::AdamWShard shard = shards_[unit];
+    const ops::AdamWShard& shard = shards_[unit];
     if (!shard.weights.defined()) continue;
-    shard.gradient = gradients.Take(unit);
-    ops_.AdamW(config_, record, shard);
+    int64_t factored = 0;
+    for (const auto& [offset, dy, x] : gradients.TakeFactors(unit)) {
+      const int64_t size = dy.size(1) * x.size(1);
+      ops_.AdamWOfProduct(config_, record, shard.Part(offset, size), dy, x);
+      factored = std::max(factored, RoundUp(offset + size, weights::kAlignment));
+    }
+    ops::AdamWShard rest = shard.Part(factored, shard.weights.numel() - factored);
+    rest.gradient = gradients.Take(unit);
+    ops_.AdamW(config_, record, rest);
   }
 }
 

@@ -97,7 +97,7 @@ class Reference {
       return experts[expert];
     };
     Tensor weight = of(layer.weight);
-    if (layer.scales.exists()) weight = weight * Weight(unit, layer.scales).unsqueeze(1);
+    if (layer.scales.exists()) weight = weight * of(layer.scales).unsqueeze(1);
     Tensor y = at::linear(x, weight, Weight(unit, layer.bias));
     for (size_t i = 0; i < layer.adapters.size(); ++i) {
       const Tensor down = of(layer.down).chunk(std::ssize(layer.adapters))[i];

@@ -1,5 +1,7 @@
 #include "worker/weights/gradient_store.h"
 
+#include <ATen/ops/sum.h>
+
 #include "kernels/reduce.h"
 #include "worker/observe/span.h"
 
@@ -14,31 +16,50 @@ GradientStore::GradientStore(std::vector<UnitShape> units, StoragePlan plan, ops
       open_(units_.size()),
       summed_(units_.size()),
       on_host_(units_.size()),
-      squares_(device.Empty({std::ssize(units_), kernels::kSquareParts}, at::kFloat).zero_()) {}
+      factors_(units_.size()),
+      squares_(device.Empty({std::ssize(units_), kernels::kSquareParts + 1}, at::kFloat).zero_()) {}
 
 void GradientStore::BeginStep(int64_t micro_batches) {
   accumulating_ = micro_batches > 1;
   micro_batches_left_ = micro_batches;
 }
 
-ops::Sink GradientStore::Open(UnitId unit) {
+OpenGradient GradientStore::Open(UnitId unit) {
   const BufferShape& shape = units_[unit].buffers[kTrained];
   if (shape.size == 0) return {};
   Tensor& whole = open_[unit];
-  if (whole.defined()) return {whole, /*accumulate=*/true};
+  if (whole.defined()) return {{whole, /*accumulate=*/true}};
+  const int64_t first = plan_.FirstUnfactored(shape);
   // A 16-bit running sum would lose more with every micro-batch.
   const bool wide = accumulating_ || plan_.wide_gradients[unit];
-  whole = device_.Empty({plan_.trained.ShardSize(shape.size) * plan_.trained.shards},
+  whole = device_.Empty({plan_.trained.ShardSize(shape.size) * plan_.trained.shards - first},
                         wide ? at::kFloat : plan_.compute_type);
-  const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size;
+  const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size - first;
   if (first_unwritten < whole.numel()) whole.slice(0, first_unwritten).zero_();
-  return {whole, /*accumulate=*/false};
+  return {{whole, /*accumulate=*/false}, first, &factors_[unit]};
+}
+
+// The squared norm of dy^T x is the inner product of dy dy^T and x x^T, which are only as wide as
+// the tokens are many.
+void GradientStore::SquareFactors(UnitId unit) {
+  const std::vector<Factors>& factors = factors_[unit];
+  const int64_t tokens = factors[0].x.size(0);
+  const int64_t pitch = RoundUp(tokens, kernels::kVector);
+  const Tensor grams =
+      device_.Empty({2, std::ssize(factors), tokens, pitch}, at::kFloat).narrow(-1, 0, tokens);
+  for (int64_t i = 0; i < std::ssize(factors); ++i) {
+    device_.ops().Matmul(factors[i].dy, factors[i].dy.t(), {.into = {grams[0][i]}});
+    device_.ops().Matmul(factors[i].x, factors[i].x.t(), {.into = {grams[1][i]}});
+  }
+  Tensor square = squares_[unit][kernels::kSquareParts];
+  at::sum_out(square, grams[0].mul_(grams[1]), at::IntArrayRef());
 }
 
 void GradientStore::Close(UnitId unit) {
   const bool moves = !plan_.trained.resident() && plan_.reduce_each_micro_batch;
   if (!open_[unit].defined() || !(moves || last_micro_batch())) return;
   const observe::Span span("reduce", unit);
+  if (!factors_[unit].empty()) SquareFactors(unit);
   device_.Await(reduced_);
   lent_.clear();
 
@@ -73,7 +94,8 @@ void GradientStore::Reduce(UnitId unit, const Tensor& whole, const Tensor& part)
       part.copy_(sent);
     }
     // A replicated shard counts once.
-    if (world_.rank() < shards) device_.ops().SumSquares(part, squares_[unit]);
+    if (world_.rank() < shards)
+      device_.ops().SumSquares(part, squares_[unit].narrow(0, 0, kernels::kSquareParts));
   }
   if (plan_.trained.on_host) on_host_[unit].copy_(part, /*non_blocking=*/true);
 }
@@ -81,7 +103,8 @@ void GradientStore::Reduce(UnitId unit, const Tensor& whole, const Tensor& part)
 Tensor GradientStore::FinishStep() {
   device_.Await(std::exchange(reduced_, nullptr));
   lent_.clear();
-  return squares_.sum(at::kDouble);
+  // Rounding can take the factors' inner product just below zero.
+  return squares_.sum(at::kDouble).abs_();
 }
 
 }  // namespace ft::weights

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "worker/weights/gradient.h"
 #include "worker/weights/units.h"
 #include "worker/weights/world.h"
 
@@ -20,17 +21,19 @@ class GradientStore {
   void EndMicroBatch() { --micro_batches_left_; }
   bool last_micro_batch() const { return micro_batches_left_ == 1; }
 
-  // The whole buffer that the unit's gradient goes into. Unwanted if nothing in it trains.
-  ops::Sink Open(UnitId unit);
+  // Its sink is unwanted if nothing in the unit trains.
+  OpenGradient Open(UnitId unit);
   void Close(UnitId unit);
 
   // Waits for the last unit. Returns an fp64 scalar that, summed over ranks, is the squared norm.
   Tensor FinishStep();
   // This rank's shard of the step's gradient. The store forgets it.
   Tensor Take(UnitId unit) { return std::move(summed_[unit]); }
+  std::vector<Factors> TakeFactors(UnitId unit) { return std::exchange(factors_[unit], {}); }
 
  private:
   void Reduce(UnitId unit, const Tensor& whole, const Tensor& part);
+  void SquareFactors(UnitId unit);
 
   std::vector<UnitShape> units_;
   StoragePlan plan_;
@@ -42,6 +45,8 @@ class GradientStore {
   std::vector<Tensor> open_;
   std::vector<Tensor> summed_;
   std::vector<Tensor> on_host_;
+  std::vector<std::vector<Factors>> factors_;
+  // [units, kSquareParts + 1]. The last is that of the factors.
   Tensor squares_;
 
   // What the reduce lane is working on.

@@ -27,6 +27,8 @@ constexpr int64_t kAlignment = 128;
 
 struct BufferShape {
   int64_t size = 0;
+  // Matrices whose gradient is a single product come first, and end here.
+  int64_t matrices_end = 0;
   // Norms and biases, which never decay, start here.
   int64_t decay_end = 0;
   // Whether alignment left room between parameters.
@@ -66,6 +68,10 @@ struct StoragePlan {
   // By unit: gradients that are fp32 even in a step of one micro-batch.
   std::vector<bool> wide_gradients;
 
+  // Whether those matrices' gradients are kept as factors. Only for a step of one micro-batch, on
+  // one rank.
+  bool factored = false;
+
   // By unit: how many of the blocks that live on the host may be on the device while it computes.
   std::vector<int> window;
 
@@ -78,6 +84,10 @@ struct StoragePlan {
 
   bool offloads() const {
     return trained.on_host || std::ranges::any_of(frozen, &Placement::on_host);
+  }
+  // Where the part of a buffer whose gradient is stored whole starts.
+  int64_t FirstUnfactored(const BufferShape& shape) const {
+    return factored ? shape.matrices_end : 0;
   }
   const Placement& Of(UnitId unit, Kind kind) const {
     return kind == kTrained ? trained : frozen[unit];

@@ -71,11 +71,11 @@ TEST_F(HugeTest, RowsDropoutAndFloat8) {
   EXPECT_TRUE(Tail(table).equal(Tail(gathered) * 2));
   EXPECT_TRUE(
       Tail(fast().Dropout(table, ids, {0.5})).equal(fast().Dropout(Tail(table), Tail(ids), {0.5})));
-  const Quantized rows = fast().QuantizeRows(table, {});
-  EXPECT_TRUE(Tail(rows.values).equal(fast().QuantizeRows(Tail(table), {}).values));
+  const Quantized rows = fast().QuantizeRows(table, {}, {});
+  EXPECT_TRUE(Tail(rows.values).equal(fast().QuantizeRows(Tail(table), {}, {}).values));
   EXPECT_TRUE(Tail(fast().Transpose(rows.values)).equal(Tail(rows.values.t())));
-  EXPECT_TRUE(Tail(fast().QuantizeColumns(table).values)
-                  .equal(fast().QuantizeColumns(table.slice(1, -16).contiguous()).values));
+  EXPECT_TRUE(Tail(fast().QuantizeColumns(table, {}).values)
+                  .equal(fast().QuantizeColumns(table.slice(1, -16).contiguous(), {}).values));
 }
 
 TEST_F(HugeTest, CrossEntropy) {

@@ -89,8 +89,8 @@ void BenchLayers(Ops& ops, const Model& model) {
   const Tensor gate_up = Half({model.tokens, 2 * model.width});
   const Tensor activation = ops.Swiglu(gate_up, {});
   Moves("SwiGLU" + of, 3.0 * activation.nbytes(), [&] { ops.Swiglu(gate_up, {}); });
-  Moves("quantise rows" + of, 1.5 * gate_up.nbytes(), [&] { ops.QuantizeRows(gate_up, {}); });
-  Moves("quantise columns" + of, 2.5 * gate_up.nbytes(), [&] { ops.QuantizeColumns(gate_up); });
+  Moves("quantise rows" + of, 1.5 * gate_up.nbytes(), [&] { ops.QuantizeRows(gate_up, {}, {}); });
+  Moves("quantise columns" + of, 2.5 * gate_up.nbytes(), [&] { ops.QuantizeColumns(gate_up, {}); });
   Moves("SwiGLU backward" + of, 5.0 * activation.nbytes(),
         [&] { ops.SwigluBackward(gate_up, {}, activation, false); });
 
@@ -124,8 +124,8 @@ void BenchMatmuls(Ops& ops) {
   Computes("matmul", flops, [&] { ops.Matmul(x, weight.t(), {.into = {y}}); });
   Computes("matmul, added to its output", flops,
            [&] { ops.Matmul(x, weight.t(), {.into = {y, true}}); });
-  const Quantized x8 = ops.QuantizeRows(x, {});
-  const Quantized weight8 = ops.QuantizeRows(weight, {});
+  const Quantized x8 = ops.QuantizeRows(x, {}, {});
+  const Quantized weight8 = ops.QuantizeRows(weight, {}, {});
   Computes("FP8 matmul", flops, [&] { ops.ScaledMatmul(x8, weight8, {.into = {y}}); });
   Computes("FP8 matmul, added to its output", flops,
            [&] { ops.ScaledMatmul(x8, weight8, {.into = {y, true}}); });

@@ -43,7 +43,7 @@ TEST_P(KernelTest, GroupedMatmulGivesAnExpertWithNoRowsAZeroGradient) {
 }
 
 TEST_P(KernelTest, Float8RoundsAsTheReferenceDoes) {
-  if (!DescribeGpu(0).has_float8) GTEST_SKIP() << "this GPU has no FP8";
+  if (!DescribeGpu(0).hopper) GTEST_SKIP() << "this GPU has no FP8";
   const auto values = [](const Quantized& x) {
     return x.values.view(at::kFloat8_e4m3fn).to(at::kFloat) * x.scales.unsqueeze(1);
   };
@@ -52,14 +52,15 @@ TEST_P(KernelTest, Float8RoundsAsTheReferenceDoes) {
     const Tensor x = Random({rows, width});
     const Tensor factors = Normal({width}, at::kFloat);
     // A value at a boundary may round either way. FP8's own error is 0.026.
-    FT_EXPECT_CLOSE(values(fast().QuantizeRows(x, factors)), values(plain.QuantizeRows(x, factors)),
-                    0.002);
-    FT_EXPECT_CLOSE(values(fast().QuantizeRows(x, {})), x, 0.04);
-    FT_EXPECT_CLOSE(values(fast().QuantizeColumns(x)).slice(1, 0, rows), x.t(), 0.04);
-    EXPECT_EQ(values(fast().QuantizeColumns(x)).slice(1, rows).count_nonzero().item<int64_t>(), 0);
+    FT_EXPECT_CLOSE(values(fast().QuantizeRows(x, factors, {})),
+                    values(plain.QuantizeRows(x, factors, {})), 0.002);
+    FT_EXPECT_CLOSE(values(fast().QuantizeRows(x, {}, {})), x, 0.04);
+    FT_EXPECT_CLOSE(values(fast().QuantizeColumns(x, {})).slice(1, 0, rows), x.t(), 0.04);
+    EXPECT_EQ(values(fast().QuantizeColumns(x, {})).slice(1, rows).count_nonzero().item<int64_t>(),
+              0);
 
-    const Quantized a = fast().QuantizeRows(x, {});
-    const Quantized b = fast().QuantizeRows(Random({272, width}), {});
+    const Quantized a = fast().QuantizeRows(x, {}, {});
+    const Quantized b = fast().QuantizeRows(Random({272, width}), {}, {});
     EXPECT_TRUE(fast().Transpose(b.values).equal(b.values.t()));
     const Tensor bias = Normal({272}, at::kBFloat16);
     FT_EXPECT_CLOSE(fast().ScaledMatmul(a, b, {.bias = bias}), values(a).mm(values(b).t()) + bias,

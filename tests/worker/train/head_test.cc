@@ -36,7 +36,7 @@ class HeadTest : public testing::Test {
     const Tensor no_rope;
     const RoutingTally no_routing;
     const Pass pass = {ops, layout_, batch_, no_rope, no_routing};
-    const UnitView unit = {{buffer_}, {buffer_.to(at::kFloat, false, /*copy=*/true)}};
+    const UnitView unit = {{buffer_}, {{buffer_.to(at::kFloat, false, /*copy=*/true)}}};
     const HeadResult result = Table(pass, unit, layout_.head, {})
                                   .ScoreAndBackward(hidden_, {chunk, at::full({}, 1, at::kDouble)});
     const auto error = [](const Tensor& x, const Tensor& truth) {

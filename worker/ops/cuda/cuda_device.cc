@@ -199,7 +199,7 @@ DeviceInfo DescribeGpu(int index) {
   const double cycles = 1e3 * Attribute(cudaDevAttrClockRate, index) * gpu.multiProcessorCount;
   return {.name = gpu.name,
           .gpu = true,
-          .has_float8 = gpu.major == 9,
+          .hopper = gpu.major == 9,
           .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem) - kRuntimeBytes,
           .float32_flops = cycles * (gpu.major == 8 && gpu.minor == 0 ? 128 : 256),
           .half_flops = HalfFlops(gpu, cycles),

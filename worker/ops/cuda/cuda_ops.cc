@@ -7,7 +7,6 @@
 #include "common/arithmetic.h"
 #include "kernels/adamw.h"
 #include "kernels/cross_entropy.h"
-#include "kernels/float8.h"
 #include "kernels/noise.h"
 #include "kernels/reduce.h"
 #include "kernels/rms_norm.h"
@@ -54,15 +53,6 @@ void PutParts(const Tensor& parts, const Sink& sink) {
                     CurrentStream());
 }
 
-kernels::QuantizeArgs QuantizeArguments(const Tensor& x, const Quantized& out) {
-  return {.type = TypeOf(x),
-          .rows = x.size(0),
-          .width = Width(x),
-          .x = Data(x),
-          .values = Data<uint8_t>(out.values),
-          .scales = Data<float>(out.scales)};
-}
-
 kernels::Heads HeadsOf(const Qkv& heads) { return {Data(heads.q), Data(heads.k), Data(heads.v)}; }
 
 kernels::RopeInputs RopeArguments(const RopeInputs& in, const Qkv& heads) {
@@ -104,37 +94,14 @@ CudaOps::~CudaOps() = default;
 Tensor CudaOps::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   if (!options.group_ends.defined()) return cublas_->Matmul(a, b, options);
   if (!GroupFits(a) || !GroupFits(b)) return Ops::Matmul(a, b, options);
-  Tensor product = at::_grouped_mm(a, b, options.group_ends);
+  return Deliver(at::_grouped_mm(a, b, options.group_ends), options);
+}
+
+Tensor CudaOps::Deliver(const Tensor& product, const MatmulOptions& options) {
   if (options.scale != 1) product.mul_(options.scale);
   if (!options.into.wanted()) return product;
   options.into.Put(product);
   return options.into.tensor;
-}
-
-Quantized CudaOps::QuantizeRows(const Tensor& x, const Tensor& column_factors) {
-  Quantized out = {EmptyBeside(x, x.sizes(), at::kByte), EmptyBeside(x, {x.size(0)}, at::kFloat)};
-  kernels::QuantizeRows(QuantizeArguments(x, out), Data<float>(column_factors), CurrentStream());
-  return out;
-}
-
-Quantized CudaOps::QuantizeColumns(const Tensor& x) {
-  Quantized out = {
-      EmptyBeside(x, {Width(x), RoundUp(x.size(0), kernels::kFloat8Alignment)}, at::kByte),
-      EmptyBeside(x, {Width(x)}, at::kFloat)};
-  kernels::QuantizeColumns(QuantizeArguments(x, out), CurrentStream());
-  return out;
-}
-
-Tensor CudaOps::Transpose(const Tensor& bytes) {
-  Tensor out = EmptyBeside(bytes, {bytes.size(1), bytes.size(0)}, at::kByte);
-  kernels::TransposeBytes(Data<uint8_t>(bytes), bytes.size(0), bytes.size(1), Data<uint8_t>(out),
-                          CurrentStream());
-  return out;
-}
-
-Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {
-  const Tensor b_scales = b.scales.defined() ? b.scales : a.scales.new_ones({b.values.size(0)});
-  return cublas_->Matmul(a.values, b.values.t(), options, {a.scales, b_scales});
 }
 
 Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
@@ -306,19 +273,7 @@ void CudaOps::DecideUpdate(const kernels::AdamWConfig& config, const Tensor& rec
 
 void CudaOps::AdamW(const kernels::AdamWConfig& config, const Tensor& record,
                     const AdamWShard& shard) {
-  kernels::AdamW({.config = config,
-                  .record = static_cast<const kernels::StepRecord*>(Data(record)),
-                  .type = TypeOf(shard.weights),
-                  .size = shard.weights.numel(),
-                  .weights = Data(shard.weights),
-                  .first_moment = Data(shard.first_moment),
-                  .second_moment = Data(shard.second_moment),
-                  .gradient = ArrayOf(shard.gradient),
-                  .copy = ArrayOf(shard.copy),
-                  .buffer = shard.buffer,
-                  .first_index = shard.first_index,
-                  .decay_end = shard.decay_end},
-                 CurrentStream());
+  kernels::AdamW(AdamWArguments(config, record, shard), CurrentStream());
 }
 
 }  // namespace ft::ops

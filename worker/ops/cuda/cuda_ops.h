@@ -18,11 +18,18 @@ class CudaOps : public Ops {
   ~CudaOps() override;
 
   Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) override;
-  Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors) override;
-  Quantized QuantizeColumns(const Tensor& x) override;
+  Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors,
+                         const Tensor& group_ends) override;
+  Quantized QuantizeColumns(const Tensor& x, const Tensor& row_factors) override;
   Tensor Transpose(const Tensor& bytes) override;
   Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
                       const MatmulOptions& options) override;
+  Tensor Project(const Product& product) override;
+  Activated ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) override;
+  SwigluGradient ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
+                                          const Tensor& row_scale, bool recompute) override;
+  void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
+                      const AdamWShard& matrix, const Tensor& dy, const Tensor& x) override;
   Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                          const Residual& d_residual, const Sink& d_weight) override;
@@ -52,6 +59,12 @@ class CudaOps : public Ops {
  private:
   enum class AttentionKind : uint8_t { kPlain, kShort, kFlash, kCudnn };
   AttentionKind ChooseAttention(const Qkv& in, const RowBounds& rows) const;
+
+  bool GemmTakes(const Product& product) const;
+  // Into a new tensor, unless `out` is defined.
+  static Tensor RunGemm(const Product& product, Tensor out);
+  // Scales a finished product, and puts it where the options say.
+  static Tensor Deliver(const Tensor& product, const MatmulOptions& options);
 
   bool hopper_;
   bool deterministic_;

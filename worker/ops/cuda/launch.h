@@ -4,7 +4,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "kernels/adamw.h"
 #include "kernels/types.h"
+#include "worker/ops/ops.h"
 
 // Tensors as the arguments of kernels.
 namespace ft::ops {
@@ -40,6 +42,22 @@ inline at::Tensor EmptyLike(const at::Tensor& x) { return at::empty(x.sizes(), x
 
 inline at::Tensor EmptyBeside(const at::Tensor& x, at::IntArrayRef shape, at::ScalarType type) {
   return at::empty(shape, x.options().dtype(type));
+}
+
+inline kernels::AdamWArgs AdamWArguments(const kernels::AdamWConfig& config, const Tensor& record,
+                                         const AdamWShard& shard) {
+  return {.config = config,
+          .record = static_cast<const kernels::StepRecord*>(Data(record)),
+          .type = TypeOf(shard.weights),
+          .size = shard.weights.numel(),
+          .weights = Data(shard.weights),
+          .first_moment = Data(shard.first_moment),
+          .second_moment = Data(shard.second_moment),
+          .gradient = ArrayOf(shard.gradient),
+          .copy = ArrayOf(shard.copy),
+          .buffer = shard.buffer,
+          .first_index = shard.first_index,
+          .decay_end = shard.decay_end};
 }
 
 }  // namespace ft::ops

@@ -1,0 +1,98 @@
+#pragma once
+
+#include "kernels/gemm.h"
+#include "kernels/hopper.cuh"
+
+// How a product is cut into tiles, and which block takes which.
+namespace ft::kernels::gemm {
+
+constexpr int kTileRows = 128;
+// A tile is four strips of kGemmColumns, or two.
+constexpr int kStrips = 4;
+constexpr int kTileColumns = kStrips * kGemmColumns;
+// Tiles are taken a band of this many rows at a time, so that the L2 cache holds those in flight.
+constexpr int kBandRows = 2048;
+
+struct Tile {
+  int group;
+  int row;
+  int row_end;  // The group's.
+  int column;
+  int strips;
+};
+
+struct Tiling {
+  int rows;
+  int columns;
+  int groups;
+  const int32_t* group_ends;
+  // The blocks of a cluster. Their tiles lie one above the other, and share the right operand.
+  int blocks;
+  int clusters;
+  // Tiles from here on are halved, since a last round of whole ones would idle half of the device.
+  int first_halved;
+
+  explicit Tiling(const GemmArgs& args)
+      : rows(args.rows),
+        columns(args.columns),
+        groups(args.groups),
+        group_ends(args.group_ends),
+        // Groups end anywhere, so taller tiles would be emptier.
+        blocks(args.group_ends || args.rows <= kTileRows ? 1 : 2),
+        clusters(Multiprocessors() / blocks),
+        first_halved(INT32_MAX) {
+    if (group_ends) return;
+    const int tiles = CeilDiv(rows, kTileRows * blocks) * CeilDiv(columns, kTileColumns);
+    const int left_over = tiles % clusters;
+    if (2 * left_over <= clusters) first_halved = tiles - left_over;
+    clusters = std::min(clusters, first_halved == 0 ? 2 * tiles : tiles);
+  }
+};
+
+// A block's tiles, in turn. Every thread that needs them walks them for itself.
+class TileWalk {
+ public:
+  __device__ explicit TileWalk(const Tiling& tiling)
+      : tiling_(tiling), next_(blockIdx.x / tiling.blocks) {}
+
+  __device__ bool Next(Tile& tile) {
+    const int height = kTileRows * tiling_.blocks;
+    const int across = (tiling_.columns + kTileColumns - 1) / kTileColumns;
+    do {
+      const int halves = max(0, next_ - tiling_.first_halved);
+      const bool halved = next_ >= tiling_.first_halved;
+      int index = next_ - halves + halves / 2 - tiles_before_;
+      next_ += tiling_.clusters;
+      while (index >= down_ * across) {
+        if (++group_ == tiling_.groups) return false;
+        index -= down_ * across;
+        tiles_before_ += down_ * across;
+        first_row_ = row_end_;
+        row_end_ = tiling_.group_ends ? tiling_.group_ends[group_] : tiling_.rows;
+        down_ = (row_end_ - first_row_ + height - 1) / height;
+      }
+      const int band_down = kBandRows / height;
+      const int band = index / (band_down * across);
+      const int in_band = index - band * band_down * across;
+      const int down = min(band_down, down_ - band * band_down);
+      // Every other band runs backward, starting with columns that are still in the cache.
+      const int right = band % 2 == 0 ? in_band / down : across - 1 - in_band / down;
+      const int block = blockIdx.x % tiling_.blocks;
+      tile = {group_, first_row_ + (band * band_down + in_band % down) * height + block * kTileRows,
+              row_end_, right * kTileColumns + halves % 2 * (kTileColumns / 2), kStrips};
+      if (halved || tiling_.columns - tile.column <= kTileColumns / 2) tile.strips = kStrips / 2;
+    } while (tile.column >= tiling_.columns);
+    return true;
+  }
+
+ private:
+  const Tiling& tiling_;
+  int next_;
+  int group_ = -1;
+  int first_row_ = 0;
+  int row_end_ = 0;
+  int down_ = 0;
+  int tiles_before_ = 0;
+};
+
+}  // namespace ft::kernels::gemm

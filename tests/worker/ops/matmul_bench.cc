@@ -1,0 +1,152 @@
+// Prints the time of each fused matmul beside that of the same work in cuBLAS and separate kernels.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/from_blob.h>
+#include <fmt/core.h>
+
+#include "tests/worker/ops/gpu_fixture.h"
+#include "worker/ops/cuda/cublas.h"
+#include "worker/ops/cuda/cuda_ops.h"
+
+namespace ft::ops {
+namespace {
+
+Tensor Half(at::IntArrayRef shape) { return Normal(shape, at::kBFloat16); }
+
+// The GPU's ops, with the composed ones left as they are made.
+class Unfused : public Ops {
+ public:
+  Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) override {
+    return Gpu().ops().Matmul(a, b, options);
+  }
+  Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
+                      const MatmulOptions& options) override {
+    if (options.group_ends.defined()) return Gpu().ops().ScaledMatmul(a, b, options);
+    return cublas_.Matmul(a.values, b.values.t(), options, {a.scales, b.scales});
+  }
+  Tensor Swiglu(const Tensor& gate_up, const Tensor& row_scale) override {
+    return Gpu().ops().Swiglu(gate_up, row_scale);
+  }
+  Tensor SwigluBackward(const Tensor& gate_up, const Tensor& row_scale, const Tensor& d_output,
+                        bool recompute) override {
+    return Gpu().ops().SwigluBackward(gate_up, row_scale, d_output, recompute);
+  }
+  void AdamW(const kernels::AdamWConfig& config, const Tensor& record,
+             const AdamWShard& shard) override {
+    Gpu().ops().AdamW(config, record, shard);
+  }
+
+ private:
+  Cublas cublas_;
+};
+
+// The two take turns, since a card that is busy slows down to stay within its power.
+void Compare(const std::string& name, double flops, const std::function<void(Ops&)>& work) {
+  static Unfused* const unfused = new Unfused;
+  const int repeats = std::clamp(static_cast<int>(6e12 / flops), 4, 50);
+  std::array<double, 2> seconds = {};
+  for (int turn = 0; turn < 10; ++turn) {
+    const Fence begin = Gpu().Mark();
+    for (int i = 0; i < repeats; ++i) work(turn % 2 == 0 ? Gpu().ops() : *unfused);
+    const double taken = Gpu().SecondsBetween(begin, Gpu().Mark()) / repeats;
+    if (turn >= 2) seconds[turn % 2] += taken / 4;
+  }
+  fmt::print("{:<52}{:>7.0f} us {:>5.0f} TFLOP/s; unfused {:>5.0f} us\n", name, seconds[0] * 1e6,
+             flops / seconds[0] / 1e12, seconds[1] * 1e6);
+}
+
+struct Layer {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  bool forward;
+  int64_t adapters = 0;
+  bool swiglu = false;
+  int64_t experts = 0;
+};
+
+void Bench(const Layer& layer, bool float8) {
+  const auto right = [&](int64_t depth, int64_t columns, bool transposed) {
+    std::vector<int64_t> shape = {transposed ? columns : depth, transposed ? depth : columns};
+    if (layer.experts > 0) shape.insert(shape.begin(), layer.experts);
+    return transposed ? (Half(shape) / 50).mT() : Half(shape) / 50;
+  };
+  Product product = {Half({layer.rows, layer.depth}),
+                     right(layer.depth, layer.columns, layer.forward || float8)};
+  if (float8) {
+    const Quantized a = Gpu().ops().QuantizeRows(product.a, {}, {});
+    const Quantized b = Gpu().ops().QuantizeRows(product.b.mT(), {}, {});
+    product = {a.values, b.values.mT(), a.scales, b.scales};
+  }
+  for (int64_t i = 0; i < layer.adapters; ++i) {
+    const int64_t columns = layer.columns / layer.adapters;
+    product.terms.push_back(
+        {Half({layer.rows, 16}), right(16, columns, layer.forward), i * columns});
+  }
+  if (layer.experts > 0) {
+    product.group_ends =
+        at::arange(1, layer.experts + 1, OnGpu(at::kInt)) * (layer.rows / layer.experts) -
+        Indices(0, 100, {layer.experts});
+  }
+  const Tensor gate_up = layer.swiglu ? Half({layer.rows, 2 * layer.columns}) : Tensor();
+  const std::string name =
+      fmt::format("{} x {} x {} {}{}{}{}{}", layer.rows, layer.depth, layer.columns,
+                  layer.forward ? "forward" : "backward", float8 ? " FP8" : "",
+                  layer.adapters > 0 ? " LoRA" : "", layer.swiglu ? " SwiGLU" : "",
+                  layer.experts > 0 ? " experts" : "");
+  Compare(name, 2.0 * layer.rows * layer.depth * layer.columns, [&](Ops& ops) {
+    if (!layer.swiglu) {
+      ops.Project(product);
+    } else if (layer.forward) {
+      ops.ProjectAndSwiglu(product, {}, /*kept=*/true);
+    } else {
+      ops.ProjectAndSwigluBackward(product, gate_up, {}, /*recompute=*/false);
+    }
+  });
+}
+
+void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns) {
+  const int64_t size = rows * columns;
+  const AdamWShard shard = {Half({size}), Half({size}), Half({size}).abs_()};
+  kernels::StepRecord numbers = {.learning_rate = 1e-5};
+  const Tensor record =
+      at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble).to(Gpu().place());
+  const kernels::AdamWConfig config = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8};
+  Gpu().ops().DecideUpdate(config, record);
+  const Tensor dy = Half({tokens, rows});
+  const Tensor x = Half({tokens, columns});
+  Compare(fmt::format("{} x {} x {} AdamW", rows, tokens, columns), 2.0 * tokens * size,
+          [&](Ops& ops) { ops.AdamWOfProduct(config, record, shard, dy, x); });
+}
+
+}  // namespace
+}  // namespace ft::ops
+
+int main() {
+  using namespace ft::ops;
+  Gpu();
+  for (const bool float8 : {false, true}) {
+    for (const Layer& layer :
+         std::initializer_list<Layer>{{8192, 4096, 28672, true},
+                                      {8192, 28672, 4096, false},
+                                      {8192, 4096, 4096, true},
+                                      {8192, 4096, 6144, true, 3},
+                                      {8192, 4096, 28672, true, 2, true},
+                                      {8192, 4096, 14336, false, 1, true},
+                                      {8192, 14336, 4096, true, 1},
+                                      {4096, 18944, 3584, true, 1},
+                                      {8192, 1024, 4096, true},
+                                      {8192, 1024, 6144, true, 0, true},
+                                      {8192, 1024, 3072, false, 0, true},
+                                      {512, 4096, 28672, true, 0, true},
+                                      {512, 4096, 14336, false, 0, true},
+                                      {512, 14336, 4096, true},
+                                      {131072, 2048, 1536, true, 0, true, 128},
+                                      {131072, 768, 2048, true, 0, false, 128}}) {
+      Bench(layer, float8);
+    }
+  }
+  BenchUpdate(512, 28672, 4096);
+  BenchUpdate(512, 4096, 4096);
+  BenchUpdate(1024, 4096, 14336);
+}

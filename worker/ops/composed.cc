@@ -1,0 +1,76 @@
+// The ops that are made of others.
+
+#include "worker/ops/ops.h"
+
+namespace ft::ops {
+
+AdamWShard AdamWShard::Part(int64_t first, int64_t size) const {
+  const auto part = [&](const Tensor& x) { return x.defined() ? x.narrow(0, first, size) : x; };
+  return {part(weights),       part(first_moment), part(second_moment), {}, part(copy), buffer,
+          first_index + first, decay_end};
+}
+
+Tensor Ops::Project(const Product& product) {
+  const auto multiply_terms = [&](const Sink& sink) {
+    for (const Term& term : product.terms) {
+      Matmul(term.a, term.b,
+             {.into = {sink.tensor.narrow(1, term.first_column, term.b.size(-1)), sink.accumulate},
+              .group_ends = product.group_ends});
+    }
+  };
+  int64_t covered = 0;
+  for (const Term& term : product.terms) covered += term.b.size(-1);
+  // The large matmul can add to the terms for nearly nothing, where adding to its own output would
+  // cost a pass over memory.
+  const bool terms_first =
+      covered == product.b.size(-1) && !product.group_ends.defined() && !product.addend.defined();
+  Tensor sum = product.addend;
+  if (terms_first) {
+    sum = product.terms[0].a.new_empty({product.a.size(0), covered});
+    multiply_terms({sum, /*accumulate=*/false});
+  }
+  const MatmulOptions options = {
+      .into = {sum, sum.defined()}, .bias = product.bias, .group_ends = product.group_ends};
+  sum =
+      product.a.scalar_type() == at::kByte
+          ? ScaledMatmul({product.a, product.a_scales}, {product.b.mT(), product.b_scales}, options)
+          : Matmul(product.a, product.b, options);
+  if (!terms_first) multiply_terms({sum, /*accumulate=*/true});
+  return sum;
+}
+
+Activated Ops::ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) {
+  const Tensor gate_up = Project(product);
+  return {kept ? gate_up : Tensor(), Swiglu(gate_up, row_scale)};
+}
+
+SwigluGradient Ops::ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
+                                             const Tensor& row_scale, bool recompute) {
+  const Tensor d_activation = Project(product);
+  return {recompute ? d_activation : Tensor(),
+          SwigluBackward(gate_up, row_scale, d_activation, recompute)};
+}
+
+Tensor Ops::AdaptersBackward(const Tensor& dy, const Tensor& low, std::span<const Adapter> adapters,
+                             double scale, const Tensor& group_ends) {
+  Tensor d_low = low.new_empty(low.sizes());
+  for (int64_t i = 0; i < std::ssize(adapters); ++i) {
+    const Adapter& adapter = adapters[i];
+    const int64_t rank = adapter.up.size(-1);
+    const Tensor outputs = dy.narrow(1, adapter.first_output, adapter.up.size(-2));
+    Matmul(outputs, adapter.up,
+           {.into = {d_low.narrow(1, i * rank, rank)}, .scale = scale, .group_ends = group_ends});
+    Matmul(outputs.t(), low.narrow(1, i * rank, rank),
+           {.into = adapter.d_up, .group_ends = group_ends});
+  }
+  return d_low;
+}
+
+void Ops::AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
+                         const AdamWShard& matrix, const Tensor& dy, const Tensor& x) {
+  AdamWShard whole = matrix;
+  whole.gradient = Matmul(dy.t(), x, {}).view(-1);
+  AdamW(config, record, whole);
+}
+
+}  // namespace ft::ops
