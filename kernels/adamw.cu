@@ -1,5 +1,4 @@
-#include "kernels/adamw.h"
-#include "kernels/device.cuh"
+#include "kernels/adamw_vector.cuh"
 
 namespace ft::kernels {
 namespace {
@@ -24,22 +23,7 @@ __global__ void __launch_bounds__(kThreads) AdamWKernel(const AdamWArgs args) {
     const Packed<T> stored[] = {LoadPacked<T>(args.weights, offset),
                                 LoadPacked<T>(args.first_moment, offset),
                                 LoadPacked<T>(args.second_moment, offset)};
-    const Floats gradient = Load(args.gradient, offset);
-    Floats weight = stored[0].Widen();
-    Floats first = stored[1].Widen();
-    Floats second = stored[2].Widen();
-    // The mask changes nothing, but tells the compiler which elements share their random bits.
-    const uint64_t index = (args.first_index + offset) & ~uint64_t{kVector - 1};
-    const bool decays = index < args.decay_end;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      update.Apply(gradient[i], decays, weight[i], first[i], second[i]);
-      if (sizeof(T) == 2) update.RoundAt(index | i, weight[i], first[i], second[i]);
-    }
-    Store<T>(args.weights, offset, weight);
-    Store<T>(args.first_moment, offset, first);
-    Store<T>(args.second_moment, offset, second);
-    if (sizeof(T) == 4 && args.copy.data) Store(args.copy, offset, weight);
+    UpdateVector(args, update, offset, Load(args.gradient, offset), stored);
   }
 }
 

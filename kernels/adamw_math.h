@@ -72,11 +72,12 @@ FT_HOST_DEVICE inline void DecideUpdate(const AdamWConfig& config, StepRecord& r
   }
 }
 
-// Rounds to bf16, away from zero with a probability equal to the fraction that is cut off.
-FT_HOST_DEVICE inline float RoundStochastically(float value, uint32_t random_16_bits) {
+// Adds to a number's 16 lowest bits. Cutting them off then rounds it to bf16, away from zero with a
+// probability equal to the fraction that they held.
+FT_HOST_DEVICE inline float Dithered(float value, uint32_t random_16_bits) {
   uint32_t bits = 0;
   std::memcpy(&bits, &value, sizeof(bits));
-  bits = (bits + random_16_bits) & 0xFFFF0000;
+  bits += random_16_bits;
   std::memcpy(&value, &bits, sizeof(bits));
   return value;
 }
@@ -85,8 +86,8 @@ FT_HOST_DEVICE inline float RoundStochastically(float value, uint32_t random_16_
 class AdamWUpdate {
  public:
   FT_HOST_DEVICE AdamWUpdate(const AdamWConfig& config, const StepRecord& record, uint64_t buffer)
-      : key_(RandomBits(RandomBits(config.rounding_key, static_cast<uint64_t>(record.step)),
-                        buffer)),
+      : key_(static_cast<uint32_t>(RandomBits(
+            RandomBits(config.rounding_key, static_cast<uint64_t>(record.step)), buffer))),
         gradient_factor_(static_cast<float>(record.gradient_factor)),
         first_rate_(static_cast<float>(1 - config.beta1)),
         second_rate_(static_cast<float>(1 - config.beta2)),
@@ -95,31 +96,31 @@ class AdamWUpdate {
         step_size_(static_cast<float>(record.step_size)),
         variance_correction_(static_cast<float>(record.variance_correction)) {}
 
-  FT_HOST_DEVICE void Apply(float gradient, bool decays, float& weight, float& first,
+  FT_HOST_DEVICE float DecayIf(bool decays) const { return decays ? decay_ : 0; }
+
+  FT_HOST_DEVICE void Apply(float gradient, float decay, float& weight, float& first,
                             float& second) const {
     gradient *= gradient_factor_;
     first += (gradient - first) * first_rate_;
     second += (gradient * gradient - second) * second_rate_;
-    weight -= (decays ? decay_ * weight : 0) +
-              step_size_ * first / (std::sqrt(second) * variance_correction_ + epsilon_);
+    weight -=
+        decay * weight + step_size_ * first / (std::sqrt(second) * variance_correction_ + epsilon_);
   }
 
   // For bf16 state. `index` is the element's place in the whole buffer, whichever rank holds it.
-  FT_HOST_DEVICE void RoundAt(uint64_t index, float& weight, float& first, float& second) const {
-    Round(static_cast<uint32_t>(BitsOfPair(index / 2) >> (index % 2 * 32)), weight, first, second);
-  }
-
-  FT_HOST_DEVICE uint64_t BitsOfPair(uint64_t pair) const { return RandomBits(key_, pair); }
-
-  FT_HOST_DEVICE static void Round(uint32_t bits, float& weight, float& first, float& second) {
-    weight = RoundStochastically(weight, bits >> 16);
-    // The moments may share their bits: each is unbiased on its own.
-    first = RoundStochastically(first, bits & 0xFFFF);
-    second = RoundStochastically(second, bits & 0xFFFF);
+  // The key is new at each step and the mixing is one to one, so an element's bits are uniform and
+  // independent over steps, which is all that an unbiased sum needs. The three may share them.
+  FT_HOST_DEVICE void Dither(uint64_t index, float& weight, float& first, float& second) const {
+    uint32_t bits = static_cast<uint32_t>(index / 2) * 0x9E3779B1U + key_;
+    bits = (bits ^ bits >> 16) * 0x7FEB352DU;
+    bits = (bits ^ bits >> 15) >> (index % 2 * 16) & 0xFFFF;
+    weight = Dithered(weight, bits);
+    first = Dithered(first, bits);
+    second = Dithered(second, bits);
   }
 
  private:
-  uint64_t key_;
+  uint32_t key_;
   float gradient_factor_;
   float first_rate_;
   float second_rate_;

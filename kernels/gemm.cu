@@ -5,21 +5,25 @@ namespace {
 
 using namespace gemm;
 
-struct StoreEpilogue : PlainEpilogue {
-  Output out;
+struct StoreEpilogue : PlainEpilogue<StoreEpilogue> {
+  Operand out;
 
-  __device__ void Finish(const float* sums, const Tile& tile, int column, const Stage&,
-                         Writer& writer) const {
-    writer.Put(Narrowed(sums), out, tile, column);
+  __device__ void Finish(const Vector* vectors, Place at) const {
+    StorePacked(out.data, at.group * out.group_pitch + at.row * out.pitch + at.column, vectors[0]);
   }
 };
 
 }  // namespace
 
-void Gemm(const GemmArgs& args, void* out, Stream stream) {
-  const StoreEpilogue epilogue = {{}, Output(out, args.rows, args.columns)};
-  args.forward ? LaunchLinear<true>(args, epilogue, stream)
-               : LaunchLinear<false>(args, epilogue, stream);
+void Gemm(const GemmArgs& args, const Operand& out, Stream stream) {
+  const StoreEpilogue epilogue = {{}, out};
+  if (args.form == GemmForm::kOutput) {
+    LaunchInEitherPrecision<GemmForm::kOutput>(args, epilogue, stream);
+  } else if (args.form == GemmForm::kInputGradient) {
+    LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
+  } else {
+    Launch<Layout<GemmForm::kWeightGradient>>(args, epilogue, stream);
+  }
 }
 
 }  // namespace ft::kernels

@@ -3,42 +3,45 @@
 #include "kernels/adamw.h"
 #include "kernels/types.h"
 
-// Hopper's matmuls with more work folded in than cuBLAS takes: LoRA's terms, SwiGLU, experts in
-// FP8, and AdamW. Everything that is not FP8 or said to be fp32 is bf16.
+// Hopper's matmuls with more work folded in than cuBLAS takes: LoRA's terms, SwiGLU, experts and
+// AdamW. Everything that is not FP8 or said to be fp32 is bf16.
 namespace ft::kernels {
 
 constexpr int kMaxTerms = 3;
-// SwiGLU's width, and that of a weight that AdamW updates, are multiples of this.
+// SwiGLU's width is a multiple of this.
 constexpr int kGemmColumns = 64;
 
-// A matrix, or one for each group. Its pitch makes whole 16-byte chunks.
+// A matrix, or one for each group. Its pitches make whole 16-byte chunks.
 struct Operand {
-  const void* data = nullptr;
+  void* data = nullptr;
   int64_t pitch = 0;
   int64_t group_pitch = 0;
 };
 
-// left [rows, rank] times right [rank, columns], added to the product from `first_column` on.
+// left [rows, depth] times right [depth, columns], for the output's columns from `first_column` on.
 struct GemmTerm {
   Operand left;
   Operand right;
-  int rank = 0;
+  int depth = 0;
   int first_column = 0;
   int columns = 0;
 };
 
-// left [rows, depth] times right [depth, columns], plus the terms and the bias.
-struct GemmArgs {
-  int rows = 0;
-  int columns = 0;
-  int depth = 0;
-  Operand left;
-  Operand right;
-  // Whether the right operands are stored as [columns, depth], as in a forward pass. One in FP8
-  // always is.
-  bool forward = false;
+// How the operands of a linear layer's three matmuls are stored.
+enum class GemmForm : uint8_t {
+  kOutput,          // [rows, depth] and [columns, depth]
+  kInputGradient,   // [rows, depth] and [depth, columns]
+  kWeightGradient,  // [depth, rows] and [depth, columns]
+};
 
-  // Of `left` and `right`. The tensor cores keep such sums to 14 bits.
+// The product, plus the terms and the bias.
+struct GemmArgs {
+  GemmForm form = GemmForm::kOutput;
+  int rows = 0;
+  GemmTerm product;
+
+  // Of the product's operands, which are then stored as for kOutput. The tensor cores keep such
+  // sums to 14 bits, which adds an error of 0.5% at a depth of 28,672 to FP8's own 4%.
   bool float8 = false;
   // For FP8. Null stands for ones.
   const float* row_scales = nullptr;
@@ -48,28 +51,29 @@ struct GemmArgs {
   GemmTerm terms[kMaxTerms];  // NOLINT(*-avoid-c-arrays): kernels index it.
   const void* bias = nullptr;
 
-  // For experts: where each group of rows ends. Each has its own right operands.
+  // For experts: where each group of rows ends, and each has its own right operands. In a weight's
+  // gradient the groups divide the depth, and each has its own output.
   int groups = 1;
   const int32_t* group_ends = nullptr;
 };
 
-void Gemm(const GemmArgs& args, void* out, Stream stream);
+void Gemm(const GemmArgs& args, const Operand& out, Stream stream);
 
 struct GemmSwiglu {
   void* gate_up;           // [rows, 2 * width]
   void* activation;        // [rows, width]
   const float* row_scale;  // Multiplies the activation. May be null.
-  float* d_row_scale;      // [width / kGemmColumns, rows], to be summed. Null with `row_scale`.
+  float* d_row_scale;      // [rows, width / kGemmColumns], to be summed. Null with `row_scale`.
 };
 
-// The product is `gate_up`, which is written unless it is null.
+// The output is `gate_up`, which is written unless it is null.
 void GemmAndSwiglu(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream);
 
-// The product is the activation's gradient, and `gate_up` is replaced by its own. `activation` is
+// The input gradient is the activation's, and `gate_up` is replaced by its own. `activation` is
 // written unless it is null.
 void GemmAndSwigluBackward(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream);
 
-// The product is the gradient of bf16 `update.weights`. `left` is stored as [depth, rows].
+// The weight gradient is that of `update.weights`, which are bf16.
 void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, Stream stream);
 
 }  // namespace ft::kernels

@@ -1,365 +1,160 @@
 #pragma once
 
-#include "kernels/gemm_memory.cuh"
+#include "kernels/gemm_finish.cuh"
+#include "kernels/gemm_multiply.cuh"
 
-// A persistent kernel. One thread keeps the ring full, and two warpgroups each multiply half of a
-// tile's rows and hand the sums to an epilogue, which has:
-//
-//   kGated   whether strips alternate between the left and right halves of the columns
-//   kInputs  how many panels it wants with each strip, and Input(i, tile, column), where they are
-//   Skips()  whether there is nothing to do
-//   Finish(sums, tile, column, stage, writer), for each strip, or each pair of gated ones
+// The persistent kernel, its loader, and its launch.
 namespace ft::kernels::gemm {
 
-constexpr int kConsumerThreads = kConsumerWarps * kWarp;
-constexpr int kThreads = kConsumerThreads + kWarpgroup;
-constexpr int kSumsOfStrip = 2 * Fragment::kWords;
-constexpr int kSums = kStrips * kSumsOfStrip;
-// One instruction sums over this much of a line.
-constexpr int kStepBytes = 32;
-constexpr int kSteps = kLineBytes / kStepBytes;
-
-// An operand is crosswise if its lines run across the summed dimension.
-template <bool kIsFloat8, bool kIsLeftCrosswise, bool kIsRightCrosswise>
-struct Layout {
-  static constexpr bool kFloat8 = kIsFloat8;
-  static constexpr bool kLeftCrosswise = kIsLeftCrosswise;
-  static constexpr bool kRightCrosswise = kIsRightCrosswise;
-  static constexpr int kElementBytes = kFloat8 ? 1 : 2;
-  static constexpr int kStageDepth = kLineBytes / kElementBytes;
-};
-
-struct Source {
-  const CUtensorMap& map;
-  Corner corner;
-};
-
-// The product, or one of its terms.
-struct Factors {
-  CUtensorMap left;
-  CUtensorMap right;
+// Where a tile's operands start, along the depth and among the maps' matrices.
+struct Origin {
   int depth;
-  int first_column;
-  int columns;
-
-  template <typename L>
-  static Factors Of(const GemmArgs& args, const GemmTerm& term) {
-    const auto map = [&](const Operand& x, int size, int count, bool crosswise, int tile_size) {
-      return TileMap({x.data, crosswise ? term.rank : size, crosswise ? size : term.rank, x.pitch,
-                      count, x.group_pitch},
-                     L::kElementBytes, crosswise ? L::kStageDepth : tile_size);
-    };
-    return {map(term.left, args.rows, 1, L::kLeftCrosswise, kTileRows),
-            map(term.right, term.columns, args.groups, L::kRightCrosswise, kGemmColumns), term.rank,
-            term.first_column, term.columns};
-  }
-};
-
-template <typename Main, typename Terms, typename Epilogue>
-struct Problem {
-  Tiling tiling;
-  Factors product;
-  Factors terms[kMaxTerms];
-  int term_count;
-  const float* row_scales;
-  const float* column_scales;
-  const uint32_t* bias;
-  Epilogue epilogue;
-
-  static constexpr int kStripsAtOnce = Epilogue::kGated ? 2 : 1;
-
-  __device__ int ColumnOf(const Tile& tile, int strip) const {
-    if (!Epilogue::kGated) return tile.column + strip * kGemmColumns;
-    return tile.column / 2 + strip / 2 * kGemmColumns + strip % 2 * (tiling.columns / 2);
-  }
-
-  __device__ bool Exists(const Tile& tile, int strip) const {
-    return strip < tile.strips && tile.column + strip * kGemmColumns < tiling.columns;
-  }
-
-  // A term's right operand reads as zeros outside its own columns.
-  __device__ bool Touches(const Factors& term, const Tile& tile) const {
-    return term.first_column < ColumnOf(tile, tile.strips - 1) + kGemmColumns &&
-           tile.column / kStripsAtOnce < term.first_column + term.columns;
-  }
+  int left_matrix;
+  int right_matrix;
 };
 
 template <typename L, typename P>
-__device__ void LoadStage(const P& problem, const Factors& factors, const Tile& tile, int depth,
+__device__ void LoadStage(const P& problem, const Factors& factors, const Tile& tile, Origin origin,
                           Stage& stage) {
-  stage.AwaitRoomFor(kPanelBytes + tile.strips * kStripBytes);
+  stage.full().ArriveAndExpect(kLeftBytes + tile.strips * kStripBytes);
   if (L::kLeftCrosswise) {
     for (int half = 0; half < 2; ++half) {
-      LoadTile(factors.left, {tile.row + half * kGemmColumns, depth},
-               stage.start() + half * kStripBytes, stage.full());
+      LoadTile(factors.left, {tile.row + half * kTileRows / 2, origin.depth, origin.left_matrix},
+               stage.start() + half * kLeftBytes / 2, stage.full());
     }
   } else {
-    LoadTile(factors.left, {depth, tile.row}, stage.start(), stage.full());
+    LoadTile(factors.left, {origin.depth, tile.row}, stage.start(), stage.full());
   }
   const int blocks = problem.tiling.blocks;
   for (int strip = blockIdx.x & (blocks - 1); strip < tile.strips; strip += blocks) {
     const int column = problem.ColumnOf(tile, strip) - factors.first_column;
-    const Corner corner =
-        L::kRightCrosswise ? Corner{column, depth, tile.group} : Corner{depth, column, tile.group};
-    const Shared to = stage.start() + kPanelBytes + strip * kStripBytes;
+    const Corner corner = L::kRightCrosswise ? Corner{column, origin.depth, origin.right_matrix}
+                                             : Corner{origin.depth, column, origin.right_matrix};
+    const Shared to = stage.start() + kLeftBytes + strip * kStripBytes;
     blocks == 2 ? LoadTileForPair(factors.right, corner, to, stage.full())
                 : LoadTile(factors.right, corner, to, stage.full());
   }
   stage.Advance();
 }
 
-template <typename Main, typename Terms, typename Epilogue>
-__device__ void Produce(const Problem<Main, Terms, Epilogue>& problem) {
-  const int part = RoundUp(CeilDiv(problem.product.depth, kStrips), Main::kStageDepth);
-  const auto for_each_input = [&](const Tile& tile, int strip, auto use) {
-    if constexpr (Epilogue::kInputs > 0) {
-      for (int i = 0; i < Epilogue::kInputs; ++i) {
-        use(i, problem.epilogue.Input(i, tile, problem.ColumnOf(tile, strip)));
-      }
-    }
-  };
+template <typename L, typename Epilogue>
+__device__ void LoadOperands(const Problem<L, Epilogue>& problem) {
+  using Terms = typename L::OfTerms;
+  const Tiling& tiling = problem.tiling;
   Stage stage;
-  Tile tile;
-  for (TileWalk walk(problem.tiling); walk.Next(tile);) {
-    for (int strip = 0, depth = 0; strip < kStrips; ++strip) {
-      // The epilogue's inputs come as far as the L2 cache while the tensor cores work.
-      if (problem.Exists(tile, strip)) {
-        for_each_input(tile, strip, [](int, Source from) { PrefetchTile(from.map, from.corner); });
-      }
-      for (; depth < min(problem.product.depth, (strip + 1) * part); depth += Main::kStageDepth) {
-        LoadStage<Main>(problem, problem.product, tile, depth, stage);
-      }
-    }
+  TileWalk walk(tiling);
+  for (Tile tile = walk.Next();; tile = walk.Next()) {
+    stage.AwaitEmpty();
+    stage.tile() = tile;
+    if (tile.strips == 0) break;
+    Origin origin = {0, 0, tile.group};
+    if (tiling.groups_divide_depth) origin = {tiling.depth - tile.depth, walk.end(), walk.end()};
+    do {
+      stage.AwaitEmpty();
+      LoadStage<L>(problem, problem.product, tile, origin, stage);
+    } while ((origin.depth += L::kStageDepth) < tiling.depth);
     for (int i = 0; i < problem.term_count; ++i) {
       const Factors& term = problem.terms[i];
       if (!problem.Touches(term, tile)) continue;
       for (int depth = 0; depth < term.depth; depth += Terms::kStageDepth) {
-        LoadStage<Terms>(problem, term, tile, depth, stage);
+        stage.AwaitEmpty();
+        LoadStage<Terms>(problem, term, tile, {depth, 0, tile.group}, stage);
       }
     }
-    for (int strip = 0; Epilogue::kInputs > 0 && problem.Exists(tile, strip); ++strip) {
-      stage.AwaitRoomFor(Epilogue::kInputs * kPanelBytes);
-      for_each_input(tile, strip, [&](int i, Source from) {
-        LoadTile(from.map, from.corner, stage.start() + i * kPanelBytes, stage.full());
-      });
-      stage.Advance();
-    }
   }
+  stage.full().Arrive();
   // A block may not leave while its neighbour can still reach its barriers.
-  for (int i = 0; i < kStages; ++i, stage.Advance()) stage.AwaitEmpty();
-}
-
-// Starts adding one step of a stage's product to `sums`.
-template <typename L, int kCount>
-__device__ void Multiply(float (&sums)[kCount], Shared stage, int step) {
-  const auto describe = [&](Shared start, bool crosswise) {
-    return crosswise ? Describe(start, kStripBytes) + step * kLineBytes
-                     : Describe(start) + step * kStepBytes / 16;
-  };
-  const uint64_t left = describe(stage + Warpgroup() * kStripBytes, L::kLeftCrosswise);
-  const uint64_t right = describe(stage + kPanelBytes, L::kRightCrosswise);
-#define FT_WGMMA(text, ...)                             \
-  asm volatile("wgmma.mma_async.sync.aligned." text ";" \
-               : __VA_ARGS__                            \
-               : "l"(left), "l"(right), "n"(int{L::kLeftCrosswise}), "n"(int{L::kRightCrosswise}))
-  if constexpr (kCount == kSums && L::kFloat8) {
-    FT_WGMMA("m64n256k32.f32.e4m3.e4m3 {" FT_FIRST_128 "}, %128, %129, 1, 1, 1",
-             FT_SUMS_64(sums, 0), FT_SUMS_64(sums, 64));
-  } else if constexpr (kCount == kSums) {
-    FT_WGMMA("m64n256k16.f32.bf16.bf16 {" FT_FIRST_128 "}, %128, %129, 1, 1, 1, %130, %131",
-             FT_SUMS_64(sums, 0), FT_SUMS_64(sums, 64));
-  } else if constexpr (L::kFloat8) {
-    FT_WGMMA("m64n128k32.f32.e4m3.e4m3 {" FT_FIRST_64 "}, %64, %65, 1, 1, 1", FT_SUMS_64(sums, 0));
-  } else {
-    FT_WGMMA("m64n128k16.f32.bf16.bf16 {" FT_FIRST_64 "}, %64, %65, 1, 1, 1, %66, %67",
-             FT_SUMS_64(sums, 0));
-  }
-}
-
-// A thread's share of a tile's FP8 scales, read long before it is needed.
-struct Scales {
-  float of_row[2];
-  float2 of_strip[kStrips];
-
-  template <typename P>
-  __device__ void Read(const P& problem, const Tile& tile) {
-    const Tiling& tiling = problem.tiling;
-    for (int i = 0; i < 2; ++i) {
-      of_row[i] =
-          problem.row_scales ? problem.row_scales[min(RowOfWord(tile, i), tiling.rows - 1)] : 1;
-    }
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int column = min(problem.ColumnOf(tile, strip) + 2 * Lane(), tiling.columns - 2);
-      const float* scales = problem.column_scales + int64_t{tile.group} * tiling.columns + column;
-      of_strip[strip] =
-          problem.column_scales ? *reinterpret_cast<const float2*>(scales) : float2{1, 1};
-    }
-  }
-
-  template <int kCount>
-  __device__ void Apply(float (&sums)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const int lane = ColumnOfWord(i % kSumsOfStrip / 2) / 2;
-      const float x = __shfl_sync(kWholeWarp, of_strip[i / kSumsOfStrip].x, lane);
-      const float y = __shfl_sync(kWholeWarp, of_strip[i / kSumsOfStrip].y, lane);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i + j] *= (j % 2 == 0 ? x : y) * of_row[j / 2];
-    }
-  }
-};
-
-template <int kTileStrips, typename Main, typename Terms, typename Epilogue>
-__device__ void ConsumeTile(const Problem<Main, Terms, Epilogue>& problem, const Tile& tile,
-                            Stage& stage, Writer& writer) {
-  Scales scales;
-  if (Main::kFloat8) scales.Read(problem, tile);
-  float sums[kTileStrips * kSumsOfStrip] = {};
-  Pin(sums);
-  Stage behind;
-  int depth = 0;
-  do {
-    stage.AwaitFull();
-    BeginMultiplies();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Multiply<Main>(sums, stage.start(), step);
-    }
-    CommitMultiplies();
-    AwaitMultiplies<1>();
-    if (depth > 0) behind.Release(problem.tiling);
-    behind = stage;
+  for (int i = 1; i < kStages; ++i) {
     stage.Advance();
-  } while ((depth += Main::kStageDepth) < problem.product.depth);
-  AwaitMultiplies<0>();
-  Pin(sums);
-  behind.Release(problem.tiling);
-  if (Main::kFloat8) scales.Apply(sums);
-
-  for (int i = 0; i < problem.term_count; ++i) {
-    const Factors& term = problem.terms[i];
-    if (!problem.Touches(term, tile)) continue;
-    for (int depth = 0; depth < term.depth; depth += Terms::kStageDepth) {
-      stage.AwaitFull();
-#pragma unroll 1
-      for (int step = 0; step < kSteps && depth + step * 16 < term.depth; ++step) {
-        Pin(sums);
-        BeginMultiplies();
-        Multiply<Terms>(sums, stage.start(), step);
-        CommitMultiplies();
-        AwaitMultiplies<0>();
-        Pin(sums);
-      }
-      stage.Release(problem.tiling);
-      stage.Advance();
-    }
-  }
-
-  if (problem.bias) {
-#pragma unroll
-    for (int i = 0; i < kTileStrips * kSumsOfStrip; i += 2) {
-      const int column =
-          problem.ColumnOf(tile, i / kSumsOfStrip) + ColumnOfWord(i % kSumsOfStrip / 2);
-      const float2 bias = WidenPair(problem.bias[min(column, problem.tiling.columns - 2) / 2]);
-      sums[i] += bias.x;
-      sums[i + 1] += bias.y;
-    }
-  }
-
-#pragma unroll
-  for (int strip = 0; strip < kTileStrips; strip += problem.kStripsAtOnce) {
-    if (!problem.Exists(tile, strip)) break;
-    if (Epilogue::kInputs > 0) stage.AwaitFull();
-    problem.epilogue.Finish(sums + strip * kSumsOfStrip, tile, problem.ColumnOf(tile, strip), stage,
-                            writer);
-    if (Epilogue::kInputs == 0) continue;
-    stage.Release(problem.tiling);
-    stage.Advance();
+    stage.AwaitEmpty();
   }
 }
 
-template <typename P>
-__global__ void __launch_bounds__(kThreads, 1) GemmKernel(const __grid_constant__ P problem) {
-  if (threadIdx.x < kStages) {
-    const Stage stage = {static_cast<int>(threadIdx.x)};
-    stage.full().Initialize(1);
-    stage.empty().Initialize(kConsumerWarps * problem.tiling.blocks);
+template <typename L, typename Epilogue>
+__global__ void __launch_bounds__(kThreads, 1)
+    GemmKernel(const __grid_constant__ Problem<L, Epilogue> problem) {
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < kStages; ++i) {
+      Stage{i}.full().Initialize(1);
+      Stage{i}.empty().Initialize(kMultiplierWarps * problem.tiling.blocks);
+    }
+    Tray::full().Initialize(kMultiplierWarps);
+    Tray::empty().Initialize(kFinisherWarps);
   }
   SyncCluster();
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
   if (problem.epilogue.Skips()) return;
 
-  if (threadIdx.x >= kConsumerThreads) {
-    LowerRegisters<40>();
-    if (threadIdx.x == kConsumerThreads) Produce(problem);
+  // The block starts with 168 registers a thread. FP8's scales need eight more.
+  constexpr int kBorrowed = L::kFloat8 ? 32 : 24;
+  const int warp = Uniform(threadIdx.x / kWarp);
+  if (warp < kMultiplierWarps) {
+    RaiseRegisters<168 + kBorrowed>();
+    Multiplier(problem, warp).Run();
   } else {
-    RaiseRegisters<232>();
-    Stage stage;
-    Writer writer;
-    Tile tile;
-    for (TileWalk walk(problem.tiling); walk.Next(tile);) {
-      if (tile.strips == kStrips) {
-        ConsumeTile<kStrips>(problem, tile, stage, writer);
-      } else {
-        ConsumeTile<kStrips / 2>(problem, tile, stage, writer);
-      }
+    LowerRegisters<168 - 2 * kBorrowed>();
+    if (warp < kMultiplierWarps + kFinisherWarps) {
+      Finisher(problem).Run();
+    } else if (Elected()) {
+      LoadOperands(problem);
     }
-    AwaitStores<0>();
   }
 }
 
-template <typename Main, typename Terms, typename Epilogue>
+template <typename L>
+Factors FactorsOf(const GemmArgs& args, const GemmTerm& term) {
+  const auto map = [&](const Operand& x, int size, int count, bool crosswise, int tile_size) {
+    Matrices matrices = {
+        x.data,       crosswise ? term.depth : size, crosswise ? size : term.depth, x.pitch, count,
+        x.group_pitch};
+    if (L::kLeftCrosswise && args.group_ends) {
+      // Matrix i of this map is the `depth` lines before line i. A group is read from the one that
+      // ends with it, so that what follows reads as zeros.
+      matrices.data = static_cast<const BFloat16*>(x.data) - term.depth * x.pitch;
+      matrices.count = term.depth + 1;
+      matrices.matrix_pitch = x.pitch;
+    }
+    return TileMap(matrices, L::kElementBytes, crosswise ? L::kStageDepth : tile_size);
+  };
+  return {map(term.left, args.rows, 1, L::kLeftCrosswise, kTileRows),
+          map(term.right, term.columns, args.groups, L::kRightCrosswise, kGemmColumns), term.depth,
+          term.first_column, term.columns};
+}
+
+template <typename L, typename Epilogue>
 void Launch(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
-  using P = Problem<Main, Terms, Epilogue>;
-  P problem = {Tiling(args),
-               Factors::Of<Main>(args, {args.left, args.right, args.depth, 0, args.columns}),
-               {},
-               args.term_count,
-               args.row_scales,
-               args.column_scales,
-               static_cast<const uint32_t*>(args.bias),
-               epilogue};
+  Problem<L, Epilogue> problem = {Tiling(args),
+                                  FactorsOf<L>(args, args.product),
+                                  {},
+                                  args.term_count,
+                                  args.row_scales,
+                                  args.column_scales,
+                                  static_cast<const uint32_t*>(args.bias),
+                                  epilogue};
   for (int i = 0; i < args.term_count; ++i) {
-    problem.terms[i] = Factors::Of<Terms>(args, args.terms[i]);
+    problem.terms[i] = FactorsOf<typename L::OfTerms>(args, args.terms[i]);
   }
-  cudaFuncSetAttribute(GemmKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+  const auto kernel = GemmKernel<L, Epilogue>;
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory));
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
                                        {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.clusterDim = {static_cast<unsigned>(problem.tiling.blocks), 1, 1};
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {dim3(problem.tiling.clusters * problem.tiling.blocks),
                                      dim3(kThreads),
-                                     kSharedBytes,
+                                     sizeof(Memory),
                                      stream,
                                      attributes,
                                      2};
-  cudaLaunchKernelEx(&config, GemmKernel<P>, problem);
+  cudaLaunchKernelEx(&config, kernel, problem);
   CheckLaunch("Gemm");
 }
 
-// For a linear layer's forward pass, or the gradient of its input.
-template <bool kForward, typename Epilogue>
-void LaunchLinear(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
-  using Half = Layout<false, false, !kForward>;
-  args.float8 ? Launch<Layout<true, false, false>, Half>(args, epilogue, stream)
-              : Launch<Half, Half>(args, epilogue, stream);
-}
-
-// What most epilogues leave as it is.
-struct PlainEpilogue {
-  static constexpr bool kGated = false;
-  static constexpr int kInputs = 0;
-  __device__ bool Skips() const { return false; }
-};
-
-__device__ inline Fragment Narrowed(const float* sums) {
-  Fragment fragment;
-#pragma unroll
-  for (int i = 0; i < Fragment::kWords; ++i) {
-    fragment.words[i] = PackPair(sums[2 * i], sums[2 * i + 1]);
-  }
-  return fragment;
+template <GemmForm kForm, typename Epilogue>
+void LaunchInEitherPrecision(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
+  args.float8 ? Launch<Layout<kForm, true>>(args, epilogue, stream)
+              : Launch<Layout<kForm>>(args, epilogue, stream);
 }
 
 }  // namespace ft::kernels::gemm

@@ -6,101 +6,58 @@ namespace {
 
 using namespace gemm;
 
-struct SwigluEpilogue : PlainEpilogue {
-  Output gate_up;
-  Output activation;
-  const float* row_scale;
+struct SwigluArrays : GemmSwiglu {
+  int width;
 
-  SwigluEpilogue(const GemmSwiglu& swiglu, int rows, int width)
-      : gate_up(swiglu.gate_up, rows, 2 * width),
-        activation(swiglu.activation, rows, width),
-        row_scale(swiglu.row_scale) {}
-
-  __device__ float ScaleOf(const Tile& tile, int word) const {
-    return row_scale ? row_scale[min(RowOfWord(tile, word), tile.row_end - 1)] : 1;
+  // Of the gate, or with a `part` of 1 of what it gates.
+  __device__ BFloat16* Input(int part, Place at) const {
+    return static_cast<BFloat16*>(gate_up) + (2 * int64_t{at.row} + part) * width + at.column;
+  }
+  __device__ float ScaleAt(Place at) const { return row_scale ? row_scale[at.row] : 1; }
+  __device__ void Activate(const Floats& values, Place at) const {
+    Store<BFloat16>(activation, int64_t{at.row} * width + at.column, values);
   }
 };
 
-struct SwigluForward : SwigluEpilogue {
+struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
   static constexpr bool kGated = true;
 
-  __device__ void Finish(const float* sums, const Tile& tile, int column, const Stage&,
-                         Writer& writer) const {
-    const float scale[] = {ScaleOf(tile, 0), ScaleOf(tile, 1)};
-    // Rounded first, as the backward pass will find them.
-    const Fragment gates = Narrowed(sums);
-    const Fragment ups = Narrowed(sums + kSumsOfStrip);
-    if (gate_up.data) {
-      writer.Put(gates, gate_up, tile, column);
-      writer.Put(ups, gate_up, tile, activation.columns + column);
-    }
-    Fragment values;
-#pragma unroll
-    for (int i = 0; i < Fragment::kWords; ++i) {
-      const float2 gate = WidenPair(gates.words[i]);
-      const float2 up = WidenPair(ups.words[i]);
-      values.words[i] = PackPair(Gated(gate.x, up.x).value() * scale[i % 2],
-                                 Gated(gate.y, up.y).value() * scale[i % 2]);
-    }
-    writer.Put(values, activation, tile, column);
+  __device__ void Finish(const Vector* vectors, Place at) const {
+    const float scale = ScaleAt(at);
+    for (int part = 0; gate_up && part < 2; ++part) StorePacked(Input(part, at), 0, vectors[part]);
+    Activate(Gated(vectors[0].Widen(), vectors[1].Widen()).value * scale, at);
   }
 };
 
-struct SwigluBackward : SwigluEpilogue {
+struct SwigluBackward : PlainEpilogue<SwigluBackward>, SwigluArrays {
   static constexpr int kInputs = 2;
 
-  CUtensorMap inputs;
-  float* d_row_scale;
-  int rows;
-
-  __device__ Source Input(int i, const Tile& tile, int column) const {
-    return {inputs, {i * activation.columns + column, tile.row}};
-  }
-
-  __device__ void Finish(const float* sums, const Tile& tile, int column, const Stage& stage,
-                         Writer& writer) const {
-    const float scale[] = {ScaleOf(tile, 0), ScaleOf(tile, 1)};
-    Fragment gates = stage.Read(0);
-    Fragment ups = stage.Read(1);
-    Fragment values;
-    float d_scale[2] = {};
-#pragma unroll
-    for (int i = 0; i < Fragment::kWords; ++i) {
-      const float2 gate = WidenPair(gates.words[i]);
-      const float2 up = WidenPair(ups.words[i]);
-      const Gated x(gate.x, up.x);
-      const Gated y(gate.y, up.y);
-      const float2 d = {sums[2 * i] * scale[i % 2], sums[2 * i + 1] * scale[i % 2]};
-      gates.words[i] = PackPair(d.x * x.slope_of_gate(), d.y * y.slope_of_gate());
-      ups.words[i] = PackPair(d.x * x.slope_of_up(), d.y * y.slope_of_up());
-      values.words[i] = PackPair(x.value() * scale[i % 2], y.value() * scale[i % 2]);
-      d_scale[i % 2] += sums[2 * i] * x.value() + sums[2 * i + 1] * y.value();
-    }
-    writer.Put(gates, gate_up, tile, column);
-    writer.Put(ups, gate_up, tile, activation.columns + column);
-    if (activation.data) writer.Put(values, activation, tile, column);
-    for (int i = 0; row_scale && i < 2; ++i) {
-      const float sum = WarpReduce<Add>(d_scale[i], 4);
-      const int row = RowOfWord(tile, i);
-      if (row < tile.row_end && Lane() % 4 == 0) {
-        d_row_scale[int64_t{column / kGemmColumns} * rows + row] = sum;
-      }
-    }
+  __device__ void Finish(const Vector* vectors, Place at) const {
+    const float scale = ScaleAt(at);
+    const Floats d = vectors[0].Widen();
+    const Gated gated(vectors[1].Widen(), vectors[2].Widen());
+    Store<BFloat16>(Input(0, at), 0, d * scale * gated.slope_of_gate);
+    Store<BFloat16>(Input(1, at), 0, d * scale * gated.slope_of_up);
+    if (activation) Activate(gated.value * scale, at);
+    if (!row_scale) return;
+    // Eight lanes hold a strip's row. The rest of the warp may have no work.
+    float sum = Dot(d, gated.value);
+    for (int step = 4; step > 0; step /= 2)
+      sum += __shfl_xor_sync(0xFFU << (Lane() & 24), sum, step);
+    if (Lane() % 8 == 0) d_row_scale[(int64_t{at.row} * width + at.column) / kGemmColumns] = sum;
   }
 };
 
 }  // namespace
 
 void GemmAndSwiglu(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream) {
-  LaunchLinear<true>(args, SwigluForward{{swiglu, args.rows, args.columns / 2}}, stream);
+  const SwigluForward epilogue = {{}, {swiglu, args.product.columns / 2}};
+  LaunchInEitherPrecision<GemmForm::kOutput>(args, epilogue, stream);
 }
 
 void GemmAndSwigluBackward(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream) {
-  const SwigluBackward epilogue = {{swiglu, args.rows, args.columns},
-                                   InputMap(swiglu.gate_up, args.rows, 2 * args.columns),
-                                   swiglu.d_row_scale,
-                                   args.rows};
-  LaunchLinear<false>(args, epilogue, stream);
+  const SwigluBackward epilogue = {{}, {swiglu, args.product.columns}};
+  LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
 }
 
 }  // namespace ft::kernels

@@ -18,14 +18,17 @@ struct Tile {
   int row;
   int row_end;  // The group's.
   int column;
-  int strips;
+  int strips;  // 0 after the last tile.
+  int depth;
 };
 
 struct Tiling {
   int rows;
   int columns;
+  int depth;
   int groups;
   const int32_t* group_ends;
+  bool groups_divide_depth;
   // The blocks of a cluster. Their tiles lie one above the other, and share the right operand.
   int blocks;
   int clusters;
@@ -34,11 +37,13 @@ struct Tiling {
 
   explicit Tiling(const GemmArgs& args)
       : rows(args.rows),
-        columns(args.columns),
+        columns(args.product.columns),
+        depth(args.product.depth),
         groups(args.groups),
         group_ends(args.group_ends),
-        // Groups end anywhere, so taller tiles would be emptier.
-        blocks(args.group_ends || args.rows <= kTileRows ? 1 : 2),
+        groups_divide_depth(group_ends && args.form == GemmForm::kWeightGradient),
+        // Groups of rows end anywhere, so taller tiles would be emptier.
+        blocks((group_ends && !groups_divide_depth) || rows <= kTileRows ? 1 : 2),
         clusters(Multiprocessors() / blocks),
         first_halved(INT32_MAX) {
     if (group_ends) return;
@@ -55,21 +60,21 @@ class TileWalk {
   __device__ explicit TileWalk(const Tiling& tiling)
       : tiling_(tiling), next_(blockIdx.x / tiling.blocks) {}
 
-  __device__ bool Next(Tile& tile) {
+  __device__ Tile Next() {
     const int height = kTileRows * tiling_.blocks;
     const int across = (tiling_.columns + kTileColumns - 1) / kTileColumns;
-    do {
+    while (true) {
       const int halves = max(0, next_ - tiling_.first_halved);
       const bool halved = next_ >= tiling_.first_halved;
       int index = next_ - halves + halves / 2 - tiles_before_;
       next_ += tiling_.clusters;
       while (index >= down_ * across) {
-        if (++group_ == tiling_.groups) return false;
+        if (++group_ >= tiling_.groups) return {};
         index -= down_ * across;
         tiles_before_ += down_ * across;
-        first_row_ = row_end_;
-        row_end_ = tiling_.group_ends ? tiling_.group_ends[group_] : tiling_.rows;
-        down_ = (row_end_ - first_row_ + height - 1) / height;
+        begin_ = end_;
+        end_ = tiling_.group_ends ? tiling_.group_ends[group_] : tiling_.rows;
+        down_ = (row_end() - first_row() + height - 1) / height;
       }
       const int band_down = kBandRows / height;
       const int band = index / (band_down * across);
@@ -77,20 +82,32 @@ class TileWalk {
       const int down = min(band_down, down_ - band * band_down);
       // Every other band runs backward, starting with columns that are still in the cache.
       const int right = band % 2 == 0 ? in_band / down : across - 1 - in_band / down;
+      const int column = right * kTileColumns + halves % 2 * (kTileColumns / 2);
+      if (column >= tiling_.columns) continue;
+      const int row = (band * band_down + in_band % down) * height;
       const int block = blockIdx.x % tiling_.blocks;
-      tile = {group_, first_row_ + (band * band_down + in_band % down) * height + block * kTileRows,
-              row_end_, right * kTileColumns + halves % 2 * (kTileColumns / 2), kStrips};
-      if (halved || tiling_.columns - tile.column <= kTileColumns / 2) tile.strips = kStrips / 2;
-    } while (tile.column >= tiling_.columns);
-    return true;
+      const bool narrow = halved || tiling_.columns - column <= kTileColumns / 2;
+      return {group_,
+              first_row() + row + block * kTileRows,
+              row_end(),
+              column,
+              narrow ? kStrips / 2 : kStrips,
+              tiling_.groups_divide_depth ? end_ - begin_ : tiling_.depth};
+    }
   }
 
+  // Of the last tile's group.
+  __device__ int end() const { return end_; }
+
  private:
+  __device__ int first_row() const { return tiling_.groups_divide_depth ? 0 : begin_; }
+  __device__ int row_end() const { return tiling_.groups_divide_depth ? tiling_.rows : end_; }
+
   const Tiling& tiling_;
   int next_;
   int group_ = -1;
-  int first_row_ = 0;
-  int row_end_ = 0;
+  int begin_ = 0;
+  int end_ = 0;
   int down_ = 0;
   int tiles_before_ = 0;
 };

@@ -27,10 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluInputs i
   for (int column = FirstColumn(); column < in.width; column += ColumnStride()) {
     const Floats gate = Load<T>(in.gate_up, 2 * row + column);
     const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
-    Floats values;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] = Gated(gate[i], up[i]).value();
-    Store<T>(out, row + column, values * scale);
+    Store<T>(out, row + column, Gated(gate, up).value * scale);
   }
 }
 
@@ -44,18 +41,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     const Floats gate = Load<T>(in.gate_up, 2 * row + column);
     const Floats up = Load<T>(in.gate_up, 2 * row + in.width + column);
     const Floats d = Load<T>(d_out, row + column);
-    Floats values, slope_of_gate, slope_of_up;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const Gated gated(gate[i], up[i]);
-      values[i] = gated.value();
-      slope_of_gate[i] = gated.slope_of_gate();
-      slope_of_up[i] = gated.slope_of_up();
-    }
-    Store<T>(in.gate_up, 2 * row + column, d * scale * slope_of_gate);
-    Store<T>(in.gate_up, 2 * row + in.width + column, d * scale * slope_of_up);
-    if (recompute) Store<T>(d_out, row + column, values * scale);
-    d_scale += Dot(d, values);
+    const Gated gated(gate, up);
+    Store<T>(in.gate_up, 2 * row + column, d * scale * gated.slope_of_gate);
+    Store<T>(in.gate_up, 2 * row + in.width + column, d * scale * gated.slope_of_up);
+    if (recompute) Store<T>(d_out, row + column, gated.value * scale);
+    d_scale += Dot(d, gated.value);
   }
   if (!in.row_scale) return;
   d_scale = BlockReduce<Add>(d_scale);

@@ -1,23 +1,25 @@
 #pragma once
 
+#include "kernels/device.cuh"
+
 namespace ft::kernels {
 
-// SwiGLU of one element, for its own kernels and the matmuls' epilogues.
-class Gated {
- public:
-  __device__ Gated(float gate, float up) : up_(up) {
-    sigmoid_ = __fdividef(1, 1 + __expf(-gate));
-    silu_ = gate * sigmoid_;
+// SwiGLU of one vector, for its own kernels and the matmuls' epilogues.
+struct Gated {
+  Floats value;
+  Floats slope_of_gate;
+  Floats slope_of_up;
+
+  __device__ Gated(const Floats& gate, const Floats& up) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float sigmoid = __fdividef(1, 1 + __expf(-gate[i]));
+      const float silu = gate[i] * sigmoid;
+      value[i] = silu * up[i];
+      slope_of_gate[i] = up[i] * (sigmoid + silu * (1 - sigmoid));
+      slope_of_up[i] = silu;
+    }
   }
-
-  __device__ float value() const { return silu_ * up_; }
-  __device__ float slope_of_gate() const { return up_ * (sigmoid_ + silu_ * (1 - sigmoid_)); }
-  __device__ float slope_of_up() const { return silu_; }
-
- private:
-  float sigmoid_;
-  float silu_;
-  float up_;
 };
 
 }  // namespace ft::kernels

@@ -93,11 +93,14 @@ void Ops::AdamW(const kernels::AdamWConfig& config, const Tensor& record, const 
     const int size = end - begin;
 #pragma omp simd
     for (int i = 0; i < size; ++i) {
-      update.Apply(gradient[i], i < decaying, weight[i], first[i], second[i]);
+      update.Apply(gradient[i], update.DecayIf(i < decaying), weight[i], first[i], second[i]);
     }
     for (int i = 0; rounds && i < size; ++i)
-      update.RoundAt(base + i, weight[i], first[i], second[i]);
-    for (size_t i = 0; i < stored.size(); ++i) stored[i].copy_(wide[i]);
+      update.Dither(base + i, weight[i], first[i], second[i]);
+    for (size_t i = 0; i < stored.size(); ++i) {
+      if (rounds) wide[i].view(at::kInt).bitwise_and_(~0xFFFF);
+      stored[i].copy_(wide[i]);
+    }
     if (shard.copy.defined()) block(shard.copy).copy_(wide[0]);
   });
 }

@@ -22,7 +22,7 @@ const std::vector<ProductCase>& ProductCases() {
   static const std::vector<ProductCase> cases = {
       {1, 16, 128, 8, {{0, 128}}},
       {130, 208, 384, 16, {{0, 192}, {192, 192}}},
-      {517, 896, 1152, 8, {{0, 896}, {896, 128}, {1024, 128}}},
+      {1517, 896, 1152, 8, {{0, 896}, {896, 128}, {1024, 128}}},
       {300, 144, 272, 72, {{16, 48}, {208, 64}}},
       // Several tiles to a block, the last of them halved.
       {4099, 320, 2304, 24, {{0, 2304}}},
@@ -100,6 +100,17 @@ TEST_P(GemmTest, ProjectAddsTermsAndBiasInBothDirections) {
   });
 }
 
+TEST_P(GemmTest, AWeightsGradientSumsOverItsOwnGroupOnly) {
+  for (const ProductCase& shape : ProductCases()) {
+    SCOPED_TRACE(testing::Message() << shape.rows << " rows");
+    const Product layer = Make(shape, /*forward=*/true, /*float8=*/false);
+    const Tensor dy = Random({shape.rows, shape.columns});
+    const MatmulOptions options = {.group_ends = layer.group_ends};
+    FT_EXPECT_CLOSE(fast().Matmul(dy.t(), layer.a, options),
+                    plain.Matmul(Wide(dy).t(), Wide(layer.a), options), Tolerance());
+  }
+}
+
 TEST_P(GemmTest, SwigluFollowsTheProduct) {
   ForEachCase([&](const ProductCase& shape, bool float8) {
     const Product product = Make(shape, /*forward=*/true, float8);
@@ -140,20 +151,15 @@ TEST_P(GemmTest, AdamWOfAProductRoundsAsAdamWDoesAndSkipsAfterANan) {
        {std::array{1, 8, 64}, {511, 1096, 320}, {70, 4104, 2304}}) {
     for (const double squares : {1.0, double{NAN}}) {
       SCOPED_TRACE(testing::Message() << tokens << " tokens, squares " << squares);
-      const Tensor dy = Random({tokens, rows});
-      const Tensor x = Random({tokens, columns});
+      // Whole numbers, so that the order of the sums does not change how they round.
+      const Tensor dy = Random({tokens, rows}).round_();
+      const Tensor x = Random({tokens, columns}).round_();
       const Tensor state = Random({3, int64_t{rows} * columns});
       state[2].square_();
       const Tensor expected = state.clone();
       const auto shard = [&](const Tensor& of) {
-        return AdamWShard{of[0],
-                          of[1],
-                          of[2],
-                          Wide(dy).t().mm(Wide(x)).view(-1),
-                          {},
-                          3,
-                          int64_t{1} << 33,
-                          int64_t{1} << 34};
+        return AdamWShard{
+            of[0], of[1], of[2], dy.t().mm(x).view(-1), {}, 3, int64_t{1} << 33, int64_t{1} << 34};
       };
       kernels::StepRecord numbers = {.squares = squares, .step = 7, .learning_rate = 0.05};
       const Tensor record = at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble)

@@ -1,5 +1,6 @@
 // Prints the time of each fused matmul beside that of the same work in cuBLAS and separate kernels.
 
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/core.h>
@@ -17,7 +18,8 @@ Tensor Half(at::IntArrayRef shape) { return Normal(shape, at::kBFloat16); }
 class Unfused : public Ops {
  public:
   Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) override {
-    return Gpu().ops().Matmul(a, b, options);
+    if (options.group_ends.defined()) return at::_grouped_mm(a, b, options.group_ends);
+    return cublas_.Matmul(a, b, options);
   }
   Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
                       const MatmulOptions& options) override {
@@ -55,6 +57,12 @@ void Compare(const std::string& name, double flops, const std::function<void(Ops
              flops / seconds[0] / 1e12, seconds[1] * 1e6);
 }
 
+Tensor UnevenEnds(int64_t rows, int64_t experts) {
+  if (experts == 0) return {};
+  return at::arange(1, experts + 1, OnGpu(at::kInt)) * (rows / experts) -
+         Indices(0, 100, {experts});
+}
+
 struct Layer {
   int64_t rows;
   int64_t depth;
@@ -83,11 +91,7 @@ void Bench(const Layer& layer, bool float8) {
     product.terms.push_back(
         {Half({layer.rows, 16}), right(16, columns, layer.forward), i * columns});
   }
-  if (layer.experts > 0) {
-    product.group_ends =
-        at::arange(1, layer.experts + 1, OnGpu(at::kInt)) * (layer.rows / layer.experts) -
-        Indices(0, 100, {layer.experts});
-  }
+  product.group_ends = UnevenEnds(layer.rows, layer.experts);
   const Tensor gate_up = layer.swiglu ? Half({layer.rows, 2 * layer.columns}) : Tensor();
   const std::string name =
       fmt::format("{} x {} x {} {}{}{}{}{}", layer.rows, layer.depth, layer.columns,
@@ -103,6 +107,15 @@ void Bench(const Layer& layer, bool float8) {
       ops.ProjectAndSwigluBackward(product, gate_up, {}, /*recompute=*/false);
     }
   });
+}
+
+void BenchWeightGradient(int64_t tokens, int64_t rows, int64_t columns, int64_t experts = 0) {
+  const Tensor dy = Half({tokens, rows});
+  const Tensor x = Half({tokens, columns});
+  const MatmulOptions options = {.group_ends = UnevenEnds(tokens, experts)};
+  Compare(fmt::format("{} x {} x {} weight gradient{}", rows, tokens, columns,
+                      experts > 0 ? " experts" : ""),
+          2.0 * tokens * rows * columns, [&](Ops& ops) { ops.Matmul(dy.t(), x, options); });
 }
 
 void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns) {
@@ -122,29 +135,42 @@ void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns) {
 }  // namespace
 }  // namespace ft::ops
 
-int main() {
+int main(int argc, char**) {
   using namespace ft::ops;
   Gpu();
+  const std::vector<Layer> layers = {{8192, 4096, 28672, true},
+                                     {8192, 28672, 4096, false},
+                                     {8192, 4096, 4096, true},
+                                     {8192, 4096, 6144, true, 3},
+                                     {8192, 4096, 28672, true, 2, true},
+                                     {8192, 4096, 14336, false, 1, true},
+                                     {8192, 1024, 4096, true},
+                                     {8192, 3072, 1024, true},
+                                     {8192, 1024, 6144, true, 0, true},
+                                     {8192, 1024, 3072, false, 0, true},
+                                     {512, 4096, 28672, true, 0, true},
+                                     {512, 4096, 14336, false, 0, true},
+                                     {512, 14336, 4096, true},
+                                     {512, 4096, 6144, true},
+                                     {4864, 384, 1152, true},
+                                     {4864, 1024, 384, true},
+                                     {4864, 384, 2048, true, 0, true},
+                                     {4864, 384, 1024, false, 0, true},
+                                     {131072, 2048, 1536, true, 0, true, 128},
+                                     {131072, 2048, 768, false, 0, true, 128},
+                                     {131072, 768, 2048, true, 0, false, 128}};
   for (const bool float8 : {false, true}) {
-    for (const Layer& layer :
-         std::initializer_list<Layer>{{8192, 4096, 28672, true},
-                                      {8192, 28672, 4096, false},
-                                      {8192, 4096, 4096, true},
-                                      {8192, 4096, 6144, true, 3},
-                                      {8192, 4096, 28672, true, 2, true},
-                                      {8192, 4096, 14336, false, 1, true},
-                                      {8192, 14336, 4096, true, 1},
-                                      {4096, 18944, 3584, true, 1},
-                                      {8192, 1024, 4096, true},
-                                      {8192, 1024, 6144, true, 0, true},
-                                      {8192, 1024, 3072, false, 0, true},
-                                      {512, 4096, 28672, true, 0, true},
-                                      {512, 4096, 14336, false, 0, true},
-                                      {512, 14336, 4096, true},
-                                      {131072, 2048, 1536, true, 0, true, 128},
-                                      {131072, 768, 2048, true, 0, false, 128}}) {
-      Bench(layer, float8);
-    }
+    for (const Layer& layer : layers)
+      if (argc == 1 || (layer.swiglu && !layer.forward)) Bench(layer, float8);
+  }
+  if (argc == 1) {
+    BenchWeightGradient(8192, 28672, 4096);
+    BenchWeightGradient(8192, 4096, 4096);
+    BenchWeightGradient(8192, 6144, 1024);
+    BenchWeightGradient(8192, 1024, 2048);
+    BenchWeightGradient(8192, 1024, 3072);
+    BenchWeightGradient(131072, 1536, 2048, 128);
+    BenchWeightGradient(131072, 768, 16, 128);
   }
   BenchUpdate(512, 28672, 4096);
   BenchUpdate(512, 4096, 4096);

@@ -92,6 +92,8 @@ CudaOps::CudaOps(bool deterministic)
 CudaOps::~CudaOps() = default;
 
 Tensor CudaOps::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  const Product product = {.a = a, .b = b, .bias = options.bias, .group_ends = options.group_ends};
+  if (Tensor out = TryGemm(product, options); out.defined()) return out;
   if (!options.group_ends.defined()) return cublas_->Matmul(a, b, options);
   if (!GroupFits(a) || !GroupFits(b)) return Ops::Matmul(a, b, options);
   return Deliver(at::_grouped_mm(a, b, options.group_ends), options);

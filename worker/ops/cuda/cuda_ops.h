@@ -60,9 +60,11 @@ class CudaOps : public Ops {
   enum class AttentionKind : uint8_t { kPlain, kShort, kFlash, kCudnn };
   AttentionKind ChooseAttention(const Qkv& in, const RowBounds& rows) const;
 
+  // Whether our matmul kernel can do it, and whether it is also the faster way.
   bool GemmTakes(const Product& product) const;
-  // Into a new tensor, unless `out` is defined.
-  static Tensor RunGemm(const Product& product, Tensor out);
+  bool GemmSuits(const Product& product) const;
+  // Undefined if the libraries should do it.
+  Tensor TryGemm(const Product& product, const MatmulOptions& options) const;
   // Scales a finished product, and puts it where the options say.
   static Tensor Deliver(const Tensor& product, const MatmulOptions& options);
 

@@ -64,11 +64,7 @@ Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const Matmu
                            .b_scales = b.scales,
                            .bias = options.bias,
                            .group_ends = options.group_ends};
-  const Sink& into = options.into;
-  const bool direct =
-      !into.wanted() || (!into.accumulate && into.tensor.scalar_type() == at::kBFloat16);
-  if (direct && options.scale == 1 && GemmTakes(product)) return RunGemm(product, into.tensor);
-  if (options.group_ends.defined()) return Deliver(RunGemm(product, {}), options);
+  if (Tensor out = TryGemm(product, options); out.defined()) return out;
   const auto scales = [](const Quantized& x) {
     return x.scales.defined() ? x.scales : x.values.new_ones({x.values.size(0)}, at::kFloat);
   };

@@ -1,0 +1,140 @@
+#pragma once
+
+#include "kernels/gemm_tiles.cuh"
+
+// What the three kinds of warp in a block share. The loader fills a ring of stages with operands,
+// the multipliers turn them into a tile, and the finishers take its halves from a tray and run the
+// epilogue, while the tensor cores are already at the next tile.
+namespace ft::kernels::gemm {
+
+using namespace hopper;
+using BFloat16 = __nv_bfloat16;
+
+constexpr int kRowsOfWarp = 16;
+constexpr int kMultiplierWarps = kTileRows / kRowsOfWarp;
+// With a fourth warpgroup, a thread would start with fewer registers than one wgmma names.
+constexpr int kFinisherWarps = 3;
+constexpr int kThreads = (kMultiplierWarps + kFinisherWarps + 1) * kWarp;
+
+constexpr int kStages = 4;
+constexpr int kLeftBytes = kTileRows * kLineBytes;
+constexpr int kStripBytes = kGemmColumns * kLineBytes;
+constexpr int kStageBytes = kLeftBytes + kStrips * kStripBytes;
+// A half is the first or the last eight of each multiplier warp's rows.
+constexpr int kTrayLines = kTileRows / 2;
+
+struct Memory {
+  char stages[kStages][kStageBytes];
+  char tray[kStrips][kTrayLines * kLineBytes];
+  uint64_t stage_full[kStages];
+  uint64_t stage_empty[kStages];
+  uint64_t tray_full;
+  uint64_t tray_empty;
+  // The tile that starts with each stage, if one does.
+  Tile tiles[kStages];
+};
+
+__device__ inline Memory& BlockMemory() {
+  extern __shared__ __align__(kSwizzleBytes) char shared[];
+  return *reinterpret_cast<Memory*>(shared);
+}
+
+__device__ inline int Lane() { return threadIdx.x % kWarp; }
+// The shuffle tells the compiler that the whole warp has one value.
+__device__ inline int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// True in one lane. Unlike a test of the lane, it lets the compiler keep to uniform registers.
+__device__ inline bool Elected() {
+  int elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// A place in the ring.
+struct Stage {
+  int index = 0;
+  int parity = 0;
+
+  __device__ Shared start() const { return SharedAddress(BlockMemory().stages[index]); }
+  __device__ Barrier full() const { return {SharedAddress(BlockMemory().stage_full + index)}; }
+  __device__ Barrier empty() const { return {SharedAddress(BlockMemory().stage_empty + index)}; }
+  __device__ Tile& tile() const { return BlockMemory().tiles[index]; }
+
+  __device__ void Advance() {
+    index = (index + 1) % kStages;
+    parity ^= index == 0;
+  }
+
+  __device__ void AwaitEmpty() const { empty().Wait(parity ^ 1); }
+  __device__ void AwaitFull() const { full().Wait(parity); }
+
+  // Each multiplier warp tells every block that writes to the stage before this one.
+  __device__ void ReleasePrevious(int blocks) const {
+    if (Lane() < blocks) Stage{(index + kStages - 1) % kStages}.empty().ArriveAt(Lane());
+  }
+};
+
+// Halves alternate, so a half's number is also the parity of the barriers.
+struct Tray {
+  __device__ static Barrier full() { return {SharedAddress(&BlockMemory().tray_full)}; }
+  __device__ static Barrier empty() { return {SharedAddress(&BlockMemory().tray_empty)}; }
+
+  __device__ static Shared At(int strip, int line, int chunk) {
+    return Swizzled(SharedAddress(BlockMemory().tray[strip]), line, chunk);
+  }
+
+  __device__ static int RowOf(const Tile& tile, int half, int line) {
+    return tile.row + line / 8 * kRowsOfWarp + half * 8 + line % 8;
+  }
+
+  __device__ static void WarpArrives(Barrier barrier) {
+    __syncwarp();
+    if (Lane() == 0) barrier.Arrive();
+  }
+};
+
+// An operand is crosswise if its lines run across the summed dimension.
+template <GemmForm kForm, bool kIsFloat8 = false>
+struct Layout {
+  static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr bool kLeftCrosswise = kForm == GemmForm::kWeightGradient;
+  static constexpr bool kRightCrosswise = kForm != GemmForm::kOutput && !kFloat8;
+  static constexpr int kElementBytes = kFloat8 ? 1 : 2;
+  static constexpr int kStageDepth = kLineBytes / kElementBytes;
+  using OfTerms = Layout<kForm>;
+};
+
+// The product, or one of its terms.
+struct Factors {
+  CUtensorMap left;
+  CUtensorMap right;
+  int depth;
+  int first_column;
+  int columns;
+};
+
+template <typename L, typename Epilogue>
+struct Problem {
+  Tiling tiling;
+  Factors product;
+  Factors terms[kMaxTerms];
+  int term_count;
+  const float* row_scales;
+  const float* column_scales;
+  const uint32_t* bias;
+  Epilogue epilogue;
+
+  __device__ int ColumnOf(const Tile& tile, int strip) const {
+    if (!Epilogue::kGated) return tile.column + strip * kGemmColumns;
+    return tile.column / 2 + strip / 2 * kGemmColumns + strip % 2 * (tiling.columns / 2);
+  }
+
+  // A term's right operand reads as zeros outside its own columns.
+  __device__ bool Touches(const Factors& term, const Tile& tile) const {
+    return term.first_column < ColumnOf(tile, tile.strips - 1) + kGemmColumns &&
+           ColumnOf(tile, 0) < term.first_column + term.columns;
+  }
+};
+
+}  // namespace ft::kernels::gemm
