@@ -8,11 +8,13 @@ constexpr int kThreads = 256;
 constexpr int kItems = 4;
 
 __global__ void DecideUpdateKernel(const AdamWConfig config, StepRecord* record) {
+  AwaitPreviousKernel();
   DecideUpdate(config, *record);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) AdamWKernel(const AdamWArgs args) {
+  AwaitPreviousKernel();
   if (args.record->applied == 0) return;
   const AdamWUpdate update(args.config, *args.record, args.buffer);
 #pragma unroll 1
@@ -30,13 +32,13 @@ __global__ void __launch_bounds__(kThreads) AdamWKernel(const AdamWArgs args) {
 }  // namespace
 
 void LaunchDecideUpdate(const AdamWConfig& config, StepRecord* record, Stream stream) {
-  DecideUpdateKernel<<<1, 1, 0, stream>>>(config, record);
+  Launch(DecideUpdateKernel, {1, 1}, stream, config, record);
   CheckLaunch("DecideUpdate");
 }
 
 void AdamW(const AdamWArgs& args, Stream stream) {
   const auto kernel = args.type == Type::kFloat32 ? AdamWKernel<float> : AdamWKernel<__nv_bfloat16>;
-  kernel<<<CeilDiv(args.size, kItems * kThreads * kVector), kThreads, 0, stream>>>(args);
+  Launch(kernel, {CeilDiv(args.size, kItems * kThreads * kVector), kThreads}, stream, args);
   CheckLaunch("AdamW");
 }
 

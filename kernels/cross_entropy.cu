@@ -49,6 +49,7 @@ __device__ void LoadAhead(const T* row, int first, int vocab, Packed<T> (&ahead)
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) CrossEntropyKernel(const CrossEntropyArgs args) {
+  AwaitPreviousKernel();
   T* row = static_cast<T*>(args.logits) + blockIdx.x * args.stride;
   const int target = args.targets[blockIdx.x];
   const float target_logit = static_cast<float>(row[max(target, 0)]);
@@ -123,7 +124,7 @@ void CrossEntropy(const CrossEntropyArgs& args, Stream stream) {
   Dispatch("CrossEntropy", args.type, [&](auto element) {
     // Long rows take whole multiprocessors, so that the rows in flight fit in the L2 cache.
     const int threads = ThreadsFor(CeilDiv(args.vocab, 2 * kDepth * kVector), kMaxThreads);
-    CrossEntropyKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args);
+    Launch(CrossEntropyKernel<decltype(element)>, {args.rows, threads}, stream, args);
   });
 }
 

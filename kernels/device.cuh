@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "common/arithmetic.h"
 #include "kernels/types.h"
@@ -21,12 +22,54 @@ inline int ThreadsFor(int64_t items, int most) {
   return static_cast<int>(std::min<int64_t>(most, RoundUp(items, kWarp)));
 }
 
-inline int Multiprocessors() {
+inline int DeviceAttribute(cudaDeviceAttr attribute) {
   int device = 0;
-  int count = 0;
+  int value = 0;
   cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
-  return count;
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+inline int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
+
+// Whether the card is a Hopper and runs code compiled for one, not an older card's PTX.
+inline bool RunsHopperCode() {
+  constexpr int kBuilt[] = {__CUDA_ARCH_LIST__};
+  return std::count(std::begin(kBuilt), std::end(kBuilt), 900) > 0 &&
+         DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
+}
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
+// On Hopper the kernel may start before the stream's previous one is complete, which hides part of
+// the launch. So it must begin with AwaitPreviousKernel().
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream,
+            const Arguments&... arguments) {
+  if (grid.shared_bytes > 0) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+  }
+  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                               .val = {.programmaticStreamSerializationAllowed = 1}};
+  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
+                                     .blockDim = grid.threads,
+                                     .dynamicSmemBytes = grid.shared_bytes,
+                                     .stream = stream,
+                                     .attrs = &early,
+                                     .numAttrs = RunsHopperCode()};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Returns once all earlier work on the stream is complete and visible. Kernels leave it to their
+// exit to let the next one start: doing so sooner is slower.
+__device__ inline void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
 }
 
 inline void CheckLaunch(const char* kernel) {
@@ -37,8 +80,8 @@ inline void CheckLaunch(const char* kernel) {
 }
 
 // Calls `launch` with a value of the C++ type that `type` names.
-template <typename Launch>
-void Dispatch(const char* kernel, Type type, Launch launch) {
+template <typename Function>
+void Dispatch(const char* kernel, Type type, Function launch) {
   if (type == Type::kFloat32) launch(float{});
   if (type == Type::kBFloat16) launch(__nv_bfloat16{});
   if (type == Type::kFloat16) launch(__half{});

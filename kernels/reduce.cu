@@ -8,6 +8,7 @@ constexpr int kThreads = 256;
 
 // A block sums one vector of columns.
 __global__ void __launch_bounds__(kThreads) SumPartsKernel(const SumPartsArgs args) {
+  AwaitPreviousKernel();
   __shared__ Floats of_warp[kThreads / kWarp];
   const int column = blockIdx.x * kVector;
   Floats sum = {};
@@ -28,6 +29,7 @@ __global__ void __launch_bounds__(kThreads) SumPartsKernel(const SumPartsArgs ar
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     SumSquaresKernel(const void* x, int64_t size, float* parts) {
+  AwaitPreviousKernel();
   constexpr int64_t kStride = int64_t{kSquareParts} * kThreads * kVector;
   float sum = 0;
 #pragma unroll 4
@@ -42,13 +44,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void SumParts(const SumPartsArgs& args, Stream stream) {
-  SumPartsKernel<<<args.width / kVector, kThreads, 0, stream>>>(args);
+  Launch(SumPartsKernel, {args.width / kVector, kThreads}, stream, args);
   CheckLaunch("SumParts");
 }
 
 void SumSquares(Array x, int64_t size, float* parts, Stream stream) {
   Dispatch("SumSquares", x.type, [&](auto element) {
-    SumSquaresKernel<decltype(element)><<<kSquareParts, kThreads, 0, stream>>>(x.data, size, parts);
+    Launch(SumSquaresKernel<decltype(element)>, {kSquareParts, kThreads}, stream, x.data, size,
+           parts);
   });
 }
 

@@ -46,6 +46,7 @@ struct alignas(kVector) Carries {
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNormArgs args) {
+  AwaitPreviousKernel();
   const int64_t row = int64_t{blockIdx.x} * args.width;
   Packed<T> stored[kItems];
   Packed<T> delta[kItems];
@@ -113,6 +114,7 @@ struct BackwardRow {
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     RmsNormBackwardKernel(const RmsNormBackwardArgs args) {
+  AwaitPreviousKernel();
   Floats d_weight[kItems] = {};
   BackwardRow<T> next;
   next.Read(args, blockIdx.x);
@@ -156,7 +158,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void AddRmsNorm(const AddRmsNormArgs& args, Stream stream) {
   Dispatch("AddRmsNorm", args.type, [&](auto element) {
-    AddRmsNormKernel<decltype(element)><<<args.rows, NormThreads(args.width), 0, stream>>>(args);
+    Launch(AddRmsNormKernel<decltype(element)>, {args.rows, NormThreads(args.width)}, stream, args);
   });
 }
 
@@ -168,7 +170,8 @@ int RmsNormBackwardParts(int64_t rows, int width) {
 void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream) {
   Dispatch("RmsNormBackward", args.type, [&](auto element) {
     const int parts = RmsNormBackwardParts(args.rows, args.width);
-    RmsNormBackwardKernel<decltype(element)><<<parts, NormThreads(args.width), 0, stream>>>(args);
+    Launch(RmsNormBackwardKernel<decltype(element)>, {parts, NormThreads(args.width)}, stream,
+           args);
   });
 }
 

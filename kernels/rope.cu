@@ -96,6 +96,7 @@ __device__ Halves ReadAngle(const RopeInputs& in, const Seat& seat, int64_t toke
 
 template <typename T, bool kNorm>
 __global__ void __launch_bounds__(kThreads) RopeKernel(const RopeInputs in, const Heads out) {
+  AwaitPreviousKernel();
   const Seat seat(in.head_dim);
   const Halves angle = ReadAngle(in, seat, blockIdx.x);
   for (int first = 0; first < in.q_heads + 2 * in.kv_heads; first += seat.groups) {
@@ -124,6 +125,7 @@ __device__ void WritePart(const Seat& seat, const Halves* of_thread, float* part
 template <typename T, bool kNorm>
 __global__ void __launch_bounds__(kThreads, kNorm ? kBackwardBlocksToAMultiprocessor : 1)
     RopeBackwardKernel(const RopeInputs in, const RopeGradients out) {
+  AwaitPreviousKernel();
   const Seat seat(in.head_dim);
   Halves d_q_norm = {};
   Halves d_k_norm = {};
@@ -166,7 +168,7 @@ void Rope(const RopeInputs& in, const Heads& out, Stream stream) {
   Dispatch("Rope", in.type, [&](auto element) {
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeKernel<T, true> : RopeKernel<T, false>;
-    kernel<<<in.tokens, kThreads, 0, stream>>>(in, out);
+    Launch(kernel, {in.tokens, kThreads}, stream, in, out);
   });
 }
 
@@ -179,7 +181,7 @@ void RopeBackward(const RopeInputs& in, const RopeGradients& gradients, Stream s
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeBackwardKernel<T, true> : RopeBackwardKernel<T, false>;
     const int blocks = gradients.d_norm_parts ? RopeBackwardParts(in.tokens) : in.tokens;
-    kernel<<<blocks, kThreads, 0, stream>>>(in, gradients);
+    Launch(kernel, {blocks, kThreads}, stream, in, gradients);
   });
 }
 

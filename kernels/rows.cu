@@ -8,6 +8,7 @@ constexpr int kMaxThreads = 256;
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) GatherRowsKernel(const GatherRowsArgs args) {
+  AwaitPreviousKernel();
   const int64_t row = blockIdx.x;
 #pragma unroll 2
   for (int column = threadIdx.x * kVector; column < args.width; column += blockDim.x * kVector) {
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads) GatherRowsKernel(const GatherRows
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     EmbeddingBackwardKernel(const EmbeddingBackwardArgs args) {
+  AwaitPreviousKernel();
   __shared__ Floats of_thread[kMaxThreads];
   const int64_t first = blockIdx.x;
   const int32_t id = args.ids[args.order[first]];
@@ -53,14 +55,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 void GatherRows(const GatherRowsArgs& args, Stream stream) {
   Dispatch("GatherRows", args.type, [&](auto element) {
     const int threads = ThreadsFor(CeilDiv(args.width, 2 * kVector), kMaxThreads);
-    GatherRowsKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args);
+    Launch(GatherRowsKernel<decltype(element)>, {args.rows, threads}, stream, args);
   });
 }
 
 void EmbeddingBackward(const EmbeddingBackwardArgs& args, Stream stream) {
   Dispatch("EmbeddingBackward", args.type, [&](auto element) {
     const dim3 grid(args.tokens, CeilDiv(args.width, kWarp * kVector));
-    EmbeddingBackwardKernel<decltype(element)><<<grid, 4 * kWarp, 0, stream>>>(args);
+    Launch(EmbeddingBackwardKernel<decltype(element)>, {grid, 4 * kWarp}, stream, args);
   });
 }
 

@@ -124,6 +124,7 @@ __device__ Floats Probabilities(const Matrix<float, kRow>& scores, float scale, 
 
 template <typename T, int kDim, bool kBackward>
 __global__ void __launch_bounds__(kThreads) ShortAttentionKernel(const ShortAttentionArgs args) {
+  AwaitPreviousKernel();
   using ThisRow = Row<T, kDim>;
   __shared__ Matrix<T, kDim> q, k, v, d_output;
   __shared__ Matrix<float, kRow> scores, d_probabilities;
@@ -182,11 +183,11 @@ __global__ void __launch_bounds__(kThreads) ShortAttentionKernel(const ShortAtte
 }
 
 template <typename T, int kDim>
-void Launch(const ShortAttentionArgs& args, Stream stream) {
+void LaunchIfDim(const ShortAttentionArgs& args, Stream stream) {
   if (args.head_dim != kDim) return;
   const auto kernel =
       args.dq ? ShortAttentionKernel<T, kDim, true> : ShortAttentionKernel<T, kDim, false>;
-  kernel<<<dim3(args.rows, args.kv_heads), kThreads, 0, stream>>>(args);
+  Launch(kernel, {dim3(args.rows, args.kv_heads), kThreads}, stream, args);
 }
 
 }  // namespace
@@ -195,9 +196,9 @@ void ShortAttention(const ShortAttentionArgs& args, Stream stream) {
   Dispatch("ShortAttention", args.type, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) == 2) {
-      Launch<T, 32>(args, stream);
-      Launch<T, 64>(args, stream);
-      Launch<T, 128>(args, stream);
+      LaunchIfDim<T, 32>(args, stream);
+      LaunchIfDim<T, 64>(args, stream);
+      LaunchIfDim<T, 128>(args, stream);
     }
   });
 }

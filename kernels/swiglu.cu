@@ -22,6 +22,7 @@ __device__ int ColumnStride() { return gridDim.y * blockDim.x * kVector; }
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluInputs in, void* out) {
+  AwaitPreviousKernel();
   const int64_t row = int64_t{blockIdx.x} * in.width;
   const float scale = in.row_scale ? in.row_scale[blockIdx.x] : 1;
   for (int column = FirstColumn(); column < in.width; column += ColumnStride()) {
@@ -34,6 +35,7 @@ __global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluInputs i
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     SwigluBackwardKernel(const SwigluInputs in, void* d_out, bool recompute, float* d_row_scale) {
+  AwaitPreviousKernel();
   const int64_t row = int64_t{blockIdx.x} * in.width;
   const float scale = in.row_scale ? in.row_scale[blockIdx.x] : 1;
   float d_scale = 0;
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 void Swiglu(const SwigluInputs& in, void* out, Stream stream) {
   Dispatch("Swiglu", in.type, [&](auto element) {
     const int threads = SwigluThreads(in.width);
-    SwigluKernel<decltype(element)><<<SwigluGrid(in, threads), threads, 0, stream>>>(in, out);
+    Launch(SwigluKernel<decltype(element)>, {SwigluGrid(in, threads), threads}, stream, in, out);
   });
 }
 
@@ -65,8 +67,8 @@ void SwigluBackward(const SwigluInputs& in, void* d_out, bool recompute, float* 
                     Stream stream) {
   Dispatch("SwigluBackward", in.type, [&](auto element) {
     const int threads = SwigluThreads(in.width);
-    SwigluBackwardKernel<decltype(element)>
-        <<<SwigluGrid(in, threads), threads, 0, stream>>>(in, d_out, recompute, d_row_scale);
+    Launch(SwigluBackwardKernel<decltype(element)>, {SwigluGrid(in, threads), threads}, stream, in,
+           d_out, recompute, d_row_scale);
   });
 }
 
