@@ -43,6 +43,8 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  // Only Hopper has clusters of more than one block.
+  unsigned cluster = 1;
 };
 
 // On Hopper the kernel may start before the stream's previous one is complete, which hides part of
@@ -53,14 +55,16 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream,
   if (grid.shared_bytes > 0) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
   }
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                               .val = {.programmaticStreamSerializationAllowed = 1}};
+  cudaLaunchAttribute attributes[] = {
+      {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+       .val = {.programmaticStreamSerializationAllowed = 1}},
+      {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {grid.cluster, 1, 1}}}};
   const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
                                      .blockDim = grid.threads,
                                      .dynamicSmemBytes = grid.shared_bytes,
                                      .stream = stream,
-                                     .attrs = &early,
-                                     .numAttrs = RunsHopperCode()};
+                                     .attrs = attributes,
+                                     .numAttrs = grid.cluster > 1 ? 2U : RunsHopperCode()};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

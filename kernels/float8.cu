@@ -52,6 +52,7 @@ __device__ float Magnitude(const Floats& x, float so_far) {
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
     QuantizeRowsKernel(const QuantizeArgs args, const int32_t* group_ends) {
+  AwaitPreviousKernel();
   const float* factors = args.factors + GroupOfRow(group_ends, args.groups) * args.width;
   const int64_t row = int64_t{blockIdx.x} * args.width;
   const int stride = blockDim.x * kVector;
@@ -110,6 +111,7 @@ __device__ void LoadPatch(const QuantizeArgs& args, int64_t row, int64_t column,
 // and floats that are not negative compare as their bits do.
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const QuantizeArgs args) {
+  AwaitPreviousKernel();
   const int64_t column = PatchColumn(kVector);
   Packed<T> patch[kPatchRows];
   float factors[kPatchRows];
@@ -130,6 +132,7 @@ __global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const Quantiz
 
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const QuantizeArgs args) {
+  AwaitPreviousKernel();
   const int64_t row = PatchRow();
   const int64_t column = PatchColumn(kVector);
   if (row >= args.rows || column >= args.width) return;
@@ -151,6 +154,7 @@ __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const Quan
 
 __global__ void __launch_bounds__(kTileThreads)
     TransposeBytesKernel(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out) {
+  AwaitPreviousKernel();
   const int64_t row = PatchRow();
   const int64_t column = PatchColumn(kPatchRows);
   if (row >= rows || column >= width) return;
@@ -178,7 +182,8 @@ __global__ void __launch_bounds__(kTileThreads)
 void QuantizeRows(const QuantizeArgs& args, const int32_t* group_ends, Stream stream) {
   Dispatch("QuantizeRows", args.type, [&](auto element) {
     const int threads = ThreadsFor(CeilDiv(args.width, kHeld * kVector), kMaxThreads);
-    QuantizeRowsKernel<decltype(element)><<<args.rows, threads, 0, stream>>>(args, group_ends);
+    Launch(QuantizeRowsKernel<decltype(element)>, {dim3(args.rows), dim3(threads)}, stream, args,
+           group_ends);
   });
 }
 
@@ -186,15 +191,15 @@ void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
   cudaMemsetAsync(args.scales, 0, args.groups * args.width * sizeof(float), stream);
   Dispatch("QuantizeColumns", args.type, [&](auto element) {
     const dim3 grid = TileGrid(args.groups, args.rows, args.width, kVector);
-    ColumnScalesKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
-    QuantizeColumnsKernel<decltype(element)><<<grid, kTileThreads, 0, stream>>>(args);
+    Launch(ColumnScalesKernel<decltype(element)>, {grid, kTileThreads}, stream, args);
+    Launch(QuantizeColumnsKernel<decltype(element)>, {grid, kTileThreads}, stream, args);
   });
 }
 
 void TransposeBytes(const uint8_t* x, int count, int64_t rows, int64_t width, uint8_t* out,
                     Stream stream) {
-  TransposeBytesKernel<<<TileGrid(count, rows, width, kPatchRows), kTileThreads, 0, stream>>>(
-      x, rows, width, out);
+  Launch(TransposeBytesKernel, {TileGrid(count, rows, width, kPatchRows), kTileThreads}, stream, x,
+         rows, width, out);
   CheckLaunch("TransposeBytes");
 }
 

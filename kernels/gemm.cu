@@ -8,12 +8,19 @@ using namespace gemm;
 struct StoreEpilogue : PlainEpilogue<StoreEpilogue> {
   Operand out;
 
-  __device__ void Finish(const Vector* vectors, Place at) const {
+  __device__ void Finish(const Vector* vectors, Inputs, Place at) const {
     StorePacked(out.data, at.group * out.group_pitch + at.row * out.pitch + at.column, vectors[0]);
   }
 };
 
 }  // namespace
+
+GemmRounds CountRounds(const GemmArgs& args) {
+  const Tiling tiling(args);
+  const int whole = std::min(tiling.first_halved, tiling.CountTiles());
+  return {CeilDiv(whole, tiling.clusters) + (whole < tiling.CountTiles() ? 0.5 : 0),
+          1.0 * tiling.rows * tiling.columns / (kTileRows * kTileColumns * Multiprocessors())};
+}
 
 void Gemm(const GemmArgs& args, const Operand& out, Stream stream) {
   const StoreEpilogue epilogue = {{}, out};
@@ -22,7 +29,7 @@ void Gemm(const GemmArgs& args, const Operand& out, Stream stream) {
   } else if (args.form == GemmForm::kInputGradient) {
     LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
   } else {
-    Launch<Layout<GemmForm::kWeightGradient>>(args, epilogue, stream);
+    LaunchGemm<Layout<GemmForm::kWeightGradient>>(args, epilogue, stream);
   }
 }
 

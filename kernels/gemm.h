@@ -57,6 +57,14 @@ struct GemmArgs {
   const int32_t* group_ends = nullptr;
 };
 
+// How a product without groups fills the device: the rounds of tiles that it takes, and would take
+// if none were idle or partly empty.
+struct GemmRounds {
+  double taken;
+  double useful;
+};
+GemmRounds CountRounds(const GemmArgs& args);
+
 void Gemm(const GemmArgs& args, const Operand& out, Stream stream);
 
 struct GemmSwiglu {

@@ -6,37 +6,55 @@ namespace {
 
 using namespace gemm;
 
-struct AdamWEpilogue {
-  static constexpr bool kGated = false;
-  static constexpr int kInputs = 3;
+#ifndef FT_AW
+#define FT_AW 7
+#define FT_AB 1
+#endif
+struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
+  static constexpr int kFinisherWarps = FT_AW;
+  static constexpr int kBatch = FT_AB;
 
   AdamWArgs args;
   int columns;
+
+  // The weights and the two moments.
+  struct Inputs {
+    Vector stored[3];
+  };
+
+  __device__ int64_t OffsetOf(Place at) const { return int64_t{at.row} * columns + at.column; }
+
+  __device__ Inputs Read(Place at) const {
+    const auto read = [&](const void* array) {
+      return LoadInOrder(static_cast<const BFloat16*>(array) + OffsetOf(at));
+    };
+    return {{read(args.weights), read(args.first_moment), read(args.second_moment)}};
+  }
+
+  __device__ void Prefetch(Place at, int count) const {
+    for (const void* array : {args.weights, args.first_moment, args.second_moment}) {
+      PrefetchRow(static_cast<const BFloat16*>(array) + OffsetOf(at), count);
+    }
+  }
 
   struct Work {
     const AdamWEpilogue& epilogue;
     AdamWUpdate update;
 
-    __device__ void Finish(const Vector* vectors, Place at) const {
-      UpdateVector(epilogue.args, update, epilogue.OffsetOf(at), vectors[0].Widen(), vectors + 1);
+    __device__ void Finish(const Vector* outputs, const Inputs& in, Place at) const {
+      UpdateVector(epilogue.args, update, epilogue.OffsetOf(at), outputs[0].Widen(), in.stored);
     }
   };
 
   __device__ bool Skips() const { return args.record->applied == 0; }
   __device__ Work Start() const { return {*this, {args.config, *args.record, args.buffer}}; }
-  __device__ int64_t OffsetOf(Place at) const { return int64_t{at.row} * columns + at.column; }
-
-  __device__ const BFloat16* Input(int i, Place at) const {
-    const void* array = i == 0 ? args.weights : i == 1 ? args.first_moment : args.second_moment;
-    return static_cast<const BFloat16*>(array) + OffsetOf(at);
-  }
 };
 
 }  // namespace
 
 void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, Stream stream) {
-  Launch<Layout<GemmForm::kWeightGradient>>(args, AdamWEpilogue{update, args.product.columns},
-                                            stream);
+  LaunchGemm<Layout<GemmForm::kWeightGradient>>(
+      args, AdamWEpilogue{{}, update, args.product.columns}, stream);
 }
 
 }  // namespace ft::kernels

@@ -12,9 +12,10 @@ using BFloat16 = __nv_bfloat16;
 
 constexpr int kRowsOfWarp = 16;
 constexpr int kMultiplierWarps = kTileRows / kRowsOfWarp;
-// With a fourth warpgroup, a thread would start with fewer registers than one wgmma names.
-constexpr int kFinisherWarps = 3;
-constexpr int kThreads = (kMultiplierWarps + kFinisherWarps + 1) * kWarp;
+
+// The warps that follow the multipliers: an epilogue's finishers, and the loader.
+template <typename Epilogue>
+constexpr int kThreads = (kMultiplierWarps + Epilogue::kFinisherWarps + 1) * kWarp;
 
 constexpr int kStages = 4;
 constexpr int kLeftBytes = kTileRows * kLineBytes;
@@ -81,10 +82,11 @@ struct Tray {
   __device__ static Barrier empty() { return {SharedAddress(&BlockMemory().tray_empty)}; }
 
   __device__ static Shared At(int strip, int line, int chunk) {
+    __builtin_assume(line >= 0);
     return Swizzled(SharedAddress(BlockMemory().tray[strip]), line, chunk);
   }
 
-  __device__ static int RowOf(const Tile& tile, int half, int line) {
+  __device__ static int RowOf(const Tile& tile, int half, unsigned line) {
     return tile.row + line / 8 * kRowsOfWarp + half * 8 + line % 8;
   }
 

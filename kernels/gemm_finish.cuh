@@ -2,13 +2,8 @@
 
 #include "kernels/gemm_block.cuh"
 
-// The finishers, which run an epilogue on each vector of the output. An epilogue has:
-//
-//   kGated   whether it takes the left and right halves of the columns together
-//   kInputs  how many other vectors it wants, and Input(i, place), where they are
-//   Skips()  whether there is nothing to do
-//   Start()  which gives whatever has Finish(vectors, place): the output's vector or two, and then
-//            the inputs
+// The finishers, which run an epilogue on each vector of the output. PlainEpilogue says what one
+// is.
 namespace ft::kernels::gemm {
 
 using Vector = Packed<BFloat16>;
@@ -19,9 +14,52 @@ struct Place {
   int column;
 };
 
-#ifndef FT_AHEAD
-#define FT_AHEAD 2
+template <typename Epilogue>
+struct PlainEpilogue {
+  static constexpr int kFinisherWarps = 3;
+  // A thread works on this many rows at once, so that it waits for memory once for all of them.
+  static constexpr int kBatch = 8;
+  // Whether it takes the left and right halves of the columns together.
+  static constexpr bool kGated = false;
+
+  // What else it needs for a vector. They are read a batch ahead.
+  struct Inputs {};
+  __device__ Inputs Read(Place) const { return {}; }
+  // Starts bringing a row's inputs to the L2 cache.
+  __device__ void Prefetch(Place, int /*columns*/) const {}
+
+  __device__ bool Skips() const { return false; }
+  // Gives what has Finish(outputs, inputs, place), where the outputs are a vector or a gated pair.
+  __device__ const Epilogue& Start() const { return static_cast<const Epilogue&>(*this); }
+};
+
+// Volatile loads keep their order. The compiler would otherwise put off those that read ahead.
+__device__ inline Vector LoadInOrder(const void* from) {
+#ifndef FT_VOL
+  return LoadPacked<BFloat16>(from, 0);
+#else
+  Vector x;
+  asm volatile("ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "l"(from)
+               : "memory");
+  return x;
 #endif
+}
+
+__device__ inline Vector LoadInOrder(Shared from) {
+  Vector x;
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "r"(from)
+               : "memory");
+  return x;
+}
+
+__device__ inline void PrefetchRow(const BFloat16* start, int columns) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
+}
+
 #ifndef FT_PREFETCH
 #define FT_PREFETCH 1
 #endif
@@ -36,38 +74,31 @@ class Finisher {
     const auto& work = problem_.epilogue.Start();
     TileWalk walk(problem_.tiling);
     for (Tile tile = walk.Next(); tile.strips > 0; tile = walk.Next()) {
-      if (FT_PREFETCH == 2) Prefetch(tile, 0), Prefetch(tile, 1);
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        if (FT_PREFETCH == 1) Prefetch(tile, half);
+        if (FT_PREFETCH) Prefetch(tile, half);
         FinishHalf(work, tile, half);
       }
     }
   }
 
  private:
-  static constexpr int kCount = kFinisherWarps * kWarp;
+  static constexpr int kBatch = Epilogue::kBatch;
   static constexpr int kOutputs = Epilogue::kGated ? 2 : 1;
-  static constexpr int kInputs = Epilogue::kInputs;
   static constexpr int kVectorsOfStrip = kGemmColumns / kVector;
+  static constexpr int kWarps = Epilogue::kFinisherWarps;
 
-  struct Vectors {
-    Vector at[kOutputs + kInputs];
+  struct Inputs {
+    typename Epilogue::Inputs at[kBatch];
   };
 
-  // As far as the L2 cache, a row to each thread.
+  // A warp issues its lanes' prefetches one by one, so the lines are dealt to warps first.
   __device__ void Prefetch(const Tile& tile, int half) const {
-    const Place place = {tile.group, Tray::RowOf(tile, half, thread_), tile.column};
-    const int columns = min(tile.strips * kGemmColumns, problem_.tiling.columns - tile.column);
-    if constexpr (kInputs > 0) {
-      if (thread_ >= kTrayLines || place.row >= tile.row_end) return;
-#pragma unroll
-      for (int i = 0; i < kInputs; ++i) {
-        asm volatile(
-            "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(problem_.epilogue.Input(i, place)),
-            "r"(2 * columns));
-      }
-    }
+    const int line = Lane() * kWarps + thread_ / kWarp;
+    const Place place = {tile.group, Tray::RowOf(tile, half, line), tile.column};
+    if (line >= kTrayLines || place.row >= tile.row_end) return;
+    problem_.epilogue.Prefetch(
+        place, min(tile.strips * kGemmColumns, problem_.tiling.columns - tile.column));
   }
 
   template <typename Work>
@@ -77,58 +108,48 @@ class Finisher {
     const int strip = vector / kVectorsOfStrip * kOutputs;
     const int chunk = vector % kVectorsOfStrip;
     const int column = problem_.ColumnOf(tile, strip) + chunk * kVector;
-    const int lines_at_once = kCount >> shift;
-    const auto place = [&](int line) {
-      return Place{tile.group, Tray::RowOf(tile, half, line), column};
-    };
-    // Rows rise with lines, so those that exist come first.
-    const int rows = min(tile.row_end - tile.row, kTileRows) - half * 8;
-    const int lines = column < problem_.tiling.columns / kOutputs && rows > 0
-                          ? rows / kRowsOfWarp * 8 + min(rows % kRowsOfWarp, 8)
-                          : 0;
-    const auto read = [&](int line, Vectors& to) {
-      if (line >= lines) return;
+    const int stride = (kWarps * kWarp >> shift) * kBatch;
+    const int row_end =
+        column < problem_.tiling.columns / kOutputs ? min(tile.row_end, tile.row + kTileRows) : 0;
+    const auto read = [&](int row, Inputs& to) {
 #pragma unroll
-      for (int i = 0; i < kOutputs; ++i) {
-        CopyPacked<BFloat16>(__cvta_shared_to_generic(Tray::At(strip + i, line, chunk)), to.at + i);
-      }
-      if constexpr (kInputs > 0) {
-#pragma unroll
-        for (int i = 0; i < kInputs; ++i) {
-          CopyPacked<BFloat16>(problem_.epilogue.Input(i, place(line)), to.at + kOutputs + i);
-        }
+      for (int i = 0; row < row_end && i < kBatch; ++i) {
+        to.at[i] = problem_.epilogue.Read({tile.group, min(row + i, row_end - 1), column});
       }
     };
 
-    int line = thread_ >> shift;
-    Vectors ahead[FT_AHEAD + 1] = {};
+    int line = (thread_ >> shift) * kBatch;
+    int row = Tray::RowOf(tile, half, line);
+    Inputs ahead = {};
+    read(row, ahead);
     Tray::full().Wait(half);
-#pragma unroll
-    for (int i = 0; i < FT_AHEAD; ++i) read(line + i * lines_at_once, ahead[i]);
 #pragma unroll 1
-    while (line < lines) {
+    while (row < row_end) {
+      const Inputs inputs = ahead;
+      const int next_row = Tray::RowOf(tile, half, line + stride);
+      read(next_row, ahead);
+      Vector outputs[kBatch][kOutputs];
 #pragma unroll
-      for (int turn = 0; turn <= FT_AHEAD; ++turn, line += lines_at_once) {
-        if (line >= lines) break;
-        read(line + FT_AHEAD * lines_at_once, ahead[(turn + FT_AHEAD) % (FT_AHEAD + 1)]);
-        work.Finish(ahead[turn].at, place(line));
+      for (int i = 0; i < kBatch * kOutputs; ++i) {
+        const Shared from = Tray::At(strip + i % kOutputs, line + i / kOutputs, chunk);
+        outputs[i / kOutputs][i % kOutputs] = LoadInOrder(from);
       }
+      const auto finish = [&](int rows) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (i < rows) work.Finish(outputs[i], inputs.at[i], {tile.group, row + i, column});
+        }
+      };
+      // Without branches between them, a batch's rows hide each other's latencies.
+      row + kBatch <= row_end ? finish(kBatch) : finish(row_end - row);
+      row = next_row;
+      line += stride;
     }
     Tray::WarpArrives(Tray::empty());
   }
 
   const Problem<L, Epilogue>& problem_;
   int thread_;
-};
-
-// What most epilogues leave as it is.
-template <typename Epilogue>
-struct PlainEpilogue {
-  static constexpr bool kGated = false;
-  static constexpr int kInputs = 0;
-
-  __device__ bool Skips() const { return false; }
-  __device__ const Epilogue& Start() const { return static_cast<const Epilogue&>(*this); }
 };
 
 }  // namespace ft::kernels::gemm

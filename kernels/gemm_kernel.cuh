@@ -71,7 +71,7 @@ __device__ void LoadOperands(const Problem<L, Epilogue>& problem) {
 }
 
 template <typename L, typename Epilogue>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads<Epilogue>, 1)
     GemmKernel(const __grid_constant__ Problem<L, Epilogue> problem) {
   if (threadIdx.x == 0) {
     for (int i = 0; i < kStages; ++i) {
@@ -79,22 +79,25 @@ __global__ void __launch_bounds__(kThreads, 1)
       Stage{i}.empty().Initialize(kMultiplierWarps * problem.tiling.blocks);
     }
     Tray::full().Initialize(kMultiplierWarps);
-    Tray::empty().Initialize(kFinisherWarps);
+    Tray::empty().Initialize(Epilogue::kFinisherWarps);
   }
   SyncCluster();
-  cudaGridDependencySynchronize();
+  AwaitPreviousKernel();
+  // The next kernel finds room only as blocks of this one leave, so it may as well be waiting.
   cudaTriggerProgrammaticLaunchCompletion();
   if (problem.epilogue.Skips()) return;
 
-  // The block starts with 168 registers a thread. FP8's scales need eight more.
-  constexpr int kBorrowed = L::kFloat8 ? 32 : 24;
+  // Of the registers that the block starts with, the multipliers take what they need.
+  constexpr int kRegisters = 65536 / kThreads<Epilogue> / 8 * 8;
+  constexpr int kOfMultiplier = L::kFloat8 ? 200 : 184;
+  constexpr int kOthers = kThreads<Epilogue> / kWarp - kMultiplierWarps;
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < kMultiplierWarps) {
-    RaiseRegisters<168 + kBorrowed>();
+    RaiseRegisters<kOfMultiplier>();
     Multiplier(problem, warp).Run();
   } else {
-    LowerRegisters<168 - 2 * kBorrowed>();
-    if (warp < kMultiplierWarps + kFinisherWarps) {
+    LowerRegisters<kRegisters - (kOfMultiplier - kRegisters) * kMultiplierWarps / kOthers>();
+    if (warp < kMultiplierWarps + Epilogue::kFinisherWarps) {
       Finisher(problem).Run();
     } else if (Elected()) {
       LoadOperands(problem);
@@ -123,7 +126,7 @@ Factors FactorsOf(const GemmArgs& args, const GemmTerm& term) {
 }
 
 template <typename L, typename Epilogue>
-void Launch(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
+void LaunchGemm(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
   Problem<L, Epilogue> problem = {Tiling(args),
                                   FactorsOf<L>(args, args.product),
                                   {},
@@ -135,26 +138,17 @@ void Launch(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
   for (int i = 0; i < args.term_count; ++i) {
     problem.terms[i] = FactorsOf<typename L::OfTerms>(args, args.terms[i]);
   }
-  const auto kernel = GemmKernel<L, Epilogue>;
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory));
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
-                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.clusterDim = {static_cast<unsigned>(problem.tiling.blocks), 1, 1};
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(problem.tiling.clusters * problem.tiling.blocks),
-                                     dim3(kThreads),
-                                     sizeof(Memory),
-                                     stream,
-                                     attributes,
-                                     2};
-  cudaLaunchKernelEx(&config, kernel, problem);
+  const unsigned blocks = problem.tiling.blocks;
+  Launch(GemmKernel<L, Epilogue>,
+         {problem.tiling.clusters * blocks, kThreads<Epilogue>, sizeof(Memory), blocks}, stream,
+         problem);
   CheckLaunch("Gemm");
 }
 
 template <GemmForm kForm, typename Epilogue>
 void LaunchInEitherPrecision(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
-  args.float8 ? Launch<Layout<kForm, true>>(args, epilogue, stream)
-              : Launch<Layout<kForm>>(args, epilogue, stream);
+  args.float8 ? LaunchGemm<Layout<kForm, true>>(args, epilogue, stream)
+              : LaunchGemm<Layout<kForm>>(args, epilogue, stream);
 }
 
 }  // namespace ft::kernels::gemm

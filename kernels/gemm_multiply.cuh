@@ -12,15 +12,16 @@ constexpr int kSums = kStrips * kSumsOfStrip;
 constexpr int kStepBytes = 32;
 constexpr int kSteps = kLineBytes / kStepBytes;
 
-// Starts adding one step of a stage's product to `sums`.
-template <typename L, int kCount>
-__device__ void MultiplyStep(float (&sums)[kCount], Shared stage, int warpgroup, int step) {
+// Starts adding one step of a stage's product to `kCount` of the sums, from `kFirst` on.
+template <typename L, int kFirst, int kCount>
+__device__ void MultiplyStep(float* sums, Shared stage, int warpgroup, int step) {
   const auto describe = [&](Shared start, bool crosswise) {
     return crosswise ? Describe(start, kStripBytes) + step * kLineBytes
                      : Describe(start) + step * kStepBytes / 16;
   };
   const uint64_t left = describe(stage + warpgroup * kLeftBytes / 2, L::kLeftCrosswise);
-  const uint64_t right = describe(stage + kLeftBytes, L::kRightCrosswise);
+  const uint64_t right =
+      describe(stage + kLeftBytes + kFirst / kSumsOfStrip * kStripBytes, L::kRightCrosswise);
 #define FT_WGMMA(text, ...)                             \
   asm volatile("wgmma.mma_async.sync.aligned." text ";" \
                : __VA_ARGS__                            \
@@ -32,10 +33,11 @@ __device__ void MultiplyStep(float (&sums)[kCount], Shared stage, int warpgroup,
     FT_WGMMA("m64n256k16.f32.bf16.bf16 {" FT_FIRST_128 "}, %128, %129, 1, 1, 1, %130, %131",
              FT_SUMS_64(sums, 0), FT_SUMS_64(sums, 64));
   } else if constexpr (L::kFloat8) {
-    FT_WGMMA("m64n128k32.f32.e4m3.e4m3 {" FT_FIRST_64 "}, %64, %65, 1, 1, 1", FT_SUMS_64(sums, 0));
+    FT_WGMMA("m64n128k32.f32.e4m3.e4m3 {" FT_FIRST_64 "}, %64, %65, 1, 1, 1",
+             FT_SUMS_64(sums, kFirst));
   } else {
     FT_WGMMA("m64n128k16.f32.bf16.bf16 {" FT_FIRST_64 "}, %64, %65, 1, 1, 1, %66, %67",
-             FT_SUMS_64(sums, 0));
+             FT_SUMS_64(sums, kFirst));
   }
 #undef FT_WGMMA
 }
@@ -105,7 +107,7 @@ class Multiplier {
       BeginMultiplies();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        MultiplyStep<L>(sums, stage_.start(), warp_ / 4, step);
+        Step<L>(sums, step);
       }
       CommitMultiplies();
       EndStage(depth > 0);
@@ -129,6 +131,16 @@ class Multiplier {
     Hold(sums, 1);
   }
 
+  template <typename Operands, int kCount>
+  __device__ void Step(float (&sums)[kCount], int step) const {
+    // In a larger block, a thread starts with fewer registers than the widest instruction names.
+    constexpr int kAtOnce = kThreads<Epilogue> > 3 * kWarpgroup ? kSums / 2 : kCount;
+    MultiplyStep<Operands, 0, kAtOnce>(sums, stage_.start(), warp_ / 4, step);
+    if constexpr (kAtOnce < kCount) {
+      MultiplyStep<Operands, kAtOnce, kAtOnce>(sums, stage_.start(), warp_ / 4, step);
+    }
+  }
+
   __device__ void EndStage(bool follows_another) {
     AwaitMultiplies<1>();
     if (follows_another) stage_.ReleasePrevious(problem_.tiling.blocks);
@@ -148,7 +160,7 @@ class Multiplier {
 #pragma unroll 1
         do {
           BeginMultiplies();
-          MultiplyStep<Terms>(sums, stage_.start(), warp_ / 4, step);
+          Step<Terms>(sums, step);
           CommitMultiplies();
         } while (++step < kSteps && depth + step * kStepDepth < term.depth);
         EndStage(true);

@@ -20,24 +20,47 @@ struct SwigluArrays : GemmSwiglu {
 };
 
 struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
+  static constexpr int kBatch = 4;
   static constexpr bool kGated = true;
 
-  __device__ void Finish(const Vector* vectors, Place at) const {
-    const float scale = ScaleAt(at);
-    for (int part = 0; gate_up && part < 2; ++part) StorePacked(Input(part, at), 0, vectors[part]);
-    Activate(Gated(vectors[0].Widen(), vectors[1].Widen()).value * scale, at);
+  using Inputs = float;
+  __device__ float Read(Place at) const { return ScaleAt(at); }
+
+  __device__ void Finish(const Vector* outputs, float scale, Place at) const {
+    for (int part = 0; gate_up && part < 2; ++part) StorePacked(Input(part, at), 0, outputs[part]);
+    Activate(Gated(outputs[0].Widen(), outputs[1].Widen()).value * scale, at);
   }
 };
 
-struct SwigluBackward : PlainEpilogue<SwigluBackward>, SwigluArrays {
-  static constexpr int kInputs = 2;
+#ifndef FT_SW
+#define FT_SW 3
+#define FT_SB 2
+#endif
+// The usual layer has no experts and keeps its activation, and is worth a kernel without branches.
+template <bool kUsual>
+struct SwigluBackward : PlainEpilogue<SwigluBackward<kUsual>>, SwigluArrays {
+  static constexpr int kFinisherWarps = FT_SW;
+  static constexpr int kBatch = FT_SB;
 
-  __device__ void Finish(const Vector* vectors, Place at) const {
-    const float scale = ScaleAt(at);
-    const Floats d = vectors[0].Widen();
-    const Gated gated(vectors[1].Widen(), vectors[2].Widen());
+  struct Inputs {
+    Vector gate;
+    Vector up;
+    float scale;
+  };
+  __device__ Inputs Read(Place at) const {
+    return {LoadInOrder(Input(0, at)), LoadInOrder(Input(1, at)), kUsual ? 1 : ScaleAt(at)};
+  }
+  __device__ void Prefetch(Place at, int columns) const {
+    for (int part = 0; part < 2; ++part) PrefetchRow(Input(part, at), columns);
+  }
+
+  __device__ void Finish(const Vector* outputs, const Inputs& in, Place at) const {
+    const float scale = kUsual ? 1 : in.scale;
+    const Floats d = outputs[0].Widen();
+    const Gated gated(in.gate.Widen(), in.up.Widen());
     Store<BFloat16>(Input(0, at), 0, d * scale * gated.slope_of_gate);
     Store<BFloat16>(Input(1, at), 0, d * scale * gated.slope_of_up);
+    if (kUsual) return;
     if (activation) Activate(gated.value * scale, at);
     if (!row_scale) return;
     // Eight lanes hold a strip's row. The rest of the warp may have no work.
@@ -56,8 +79,12 @@ void GemmAndSwiglu(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream
 }
 
 void GemmAndSwigluBackward(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream) {
-  const SwigluBackward epilogue = {{}, {swiglu, args.product.columns}};
-  LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
+  const auto launch = [&](auto epilogue) {
+    LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
+  };
+  const SwigluArrays arrays = {swiglu, args.product.columns};
+  swiglu.activation || swiglu.row_scale ? launch(SwigluBackward<false>{{}, arrays})
+                                        : launch(SwigluBackward<true>{{}, arrays});
 }
 
 }  // namespace ft::kernels

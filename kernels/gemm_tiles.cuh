@@ -47,10 +47,15 @@ struct Tiling {
         clusters(Multiprocessors() / blocks),
         first_halved(INT32_MAX) {
     if (group_ends) return;
-    const int tiles = CeilDiv(rows, kTileRows * blocks) * CeilDiv(columns, kTileColumns);
+    const int tiles = CountTiles();
     const int left_over = tiles % clusters;
     if (2 * left_over <= clusters) first_halved = tiles - left_over;
     clusters = std::min(clusters, first_halved == 0 ? 2 * tiles : tiles);
+  }
+
+  // A cluster's count as one.
+  int CountTiles() const {
+    return CeilDiv(rows, kTileRows * blocks) * CeilDiv(columns, kTileColumns);
   }
 };
 

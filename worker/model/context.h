@@ -32,6 +32,8 @@ struct Pass {
   const RoutingTally& routing;
   // Whether dropout applies.
   bool training = false;
+  // By layer: trained weights in FP8, from the forward pass to the backward. Null keeps none.
+  std::map<uint32_t, ops::Quantized>* float8_weights = nullptr;
 };
 
 // An acquired unit: its buffers, and where its gradient goes.

@@ -44,8 +44,10 @@ Decoder::Decoder(const ModelLayout& layout, std::vector<Keep> keep, int64_t long
       embedding_tokens_(TokensOf(layout.embedding, device.place())),
       head_tokens_(TokensOf(layout.head, device.place())) {}
 
-Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool training) const {
-  return {ops_, layout_, batch, rope_table_, routing, training};
+Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool training) {
+  // A step that is short enough to factor spends longer on quantising weights than on using them.
+  const bool keeps = training && store_.plan().factored;
+  return {ops_, layout_, batch, rope_table_, routing, training, keeps ? &float8_weights_ : nullptr};
 }
 
 UnitView Decoder::Acquire(UnitId unit, int direction) {

@@ -41,7 +41,7 @@ class Decoder {
   Tensor Score(const Batch& batch, const HeadOptions& options);
 
  private:
-  Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training) const;
+  Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training);
   Activations RunBlocks(const Pass& pass, bool saves);
   // Going backward, it also opens the gradient.
   UnitView Acquire(UnitId unit, int direction);
@@ -59,6 +59,7 @@ class Decoder {
   Tensor rope_table_;
   Tensor embedding_tokens_;
   Tensor head_tokens_;
+  std::map<uint32_t, ops::Quantized> float8_weights_;
 };
 
 }  // namespace ft::model

@@ -32,6 +32,7 @@ ops::Product Linear::Forward(const Tensor& x, const Tensor& low) const {
   if (pass_.layout.float8) {
     input = pass_.ops.QuantizeRows(x, {}, {});
     if (!weight.scales.defined()) weight = pass_.ops.QuantizeRows(weight.values, {}, {});
+    if (pass_.float8_weights != nullptr) (*pass_.float8_weights)[layout_.id] = weight;
   }
   ops::Product product = {.a = input.values,
                           .b = weight.values.mT(),
@@ -63,11 +64,13 @@ void Linear::AdaptBackward(const Tensor& dy, const Tensor& low, ops::Product& pr
 }
 
 void Linear::QuantizeBackward(ops::Product& product) {
+  ops::Quantized stored = {product.b, unit_.Weight(layout_.scales)};
+  if (pass_.float8_weights != nullptr)
+    stored = std::exchange(pass_.float8_weights->at(layout_.id), {});
   // A stored weight's scales run along the summed dimension here, so they move into dy.
-  const Tensor stored_scales = unit_.Weight(layout_.scales);
-  const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, stored_scales, rows_.ends);
-  const ops::Quantized weight = stored_scales.defined()
-                                    ? ops::Quantized{pass_.ops.Transpose(product.b)}
+  const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, stored.scales, rows_.ends);
+  const ops::Quantized weight = stored.scales.defined()
+                                    ? ops::Quantized{pass_.ops.Transpose(stored.values)}
                                     : pass_.ops.QuantizeColumns(product.b, {});
   product.a = dy.values;
   product.a_scales = dy.scales;

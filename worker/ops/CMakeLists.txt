@@ -1,6 +1,7 @@
 # at::parallel_for is inline OpenMP. It must use the runtime that LibTorch brings.
 ft_library(ft_ops
   SOURCES composed.cc device.cc plain_attention.cc plain_float8.cc plain_layers.cc plain_loops.cc
+          plain_pack.cc
   DEPS ft_common wheel::torch ${wheels}/torch/lib/libgomp.so.1)
 target_compile_options(ft_ops PRIVATE -O2 -fopenmp -fno-math-errno -fno-trapping-math)
 ft_always_unity(ft_ops)

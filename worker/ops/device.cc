@@ -61,7 +61,7 @@ DeviceInfo DescribeDevice(const std::string& name, int threads) {
   // Two 256-bit fused multiply-adds a cycle, at 3 GHz.
   const double flops = threads * 96e9;
   return {.name = fmt::format("CPU ({} thread{})", threads, threads == 1 ? "" : "s"),
-          .hopper = true,
+
           .memory_bytes = HostMemoryBytes(),
           .float32_flops = flops,
           .half_flops = flops,

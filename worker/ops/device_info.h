@@ -9,7 +9,7 @@ namespace ft::ops {
 struct DeviceInfo {
   std::string name;
   bool gpu = false;
-  // Hopper has FP8, and our matmul kernel with its fused LoRA, SwiGLU and AdamW.
+  // Of the GPUs, only Hopper has FP8, and our matmul kernel with its fused LoRA, SwiGLU and AdamW.
   bool hopper = false;
   // What a job can allocate if it has the device to itself.
   int64_t memory_bytes = 0;

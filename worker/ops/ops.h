@@ -179,6 +179,11 @@ class Ops {
   virtual void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
                               const AdamWShard& matrix, const Tensor& dy, const Tensor& x);
 
+  // bf16 weights as the bytes that kernels/pack.h describes, or undefined if they have too many
+  // exceptions. Blocks the host.
+  virtual Tensor Pack(const Tensor& weights);
+  virtual Tensor Unpack(const Tensor& packed, int64_t size);
+
   virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon);
   // The input's gradient plus `d_residual.sum`, if that is defined. May overwrite `d_output`.
   virtual Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,

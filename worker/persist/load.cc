@@ -65,6 +65,7 @@ Loader::Loader(const model::ModelLayout& layout, ops::Device& device, int thread
 
 // The threads do not share the compute stream, so the device is idle before and after.
 void Loader::ForEachPiece(const std::function<bool(const NamedTensor&)>& wanted,
+                          weights::WeightStore* store,
                           const std::function<void(const Piece&)>& load) const {
   std::vector<Piece> pieces;
   int64_t total = 0;
@@ -74,14 +75,22 @@ void Loader::ForEachPiece(const std::function<bool(const NamedTensor&)>& wanted,
     total += tensor.slot.size();
   }
   std::atomic<int64_t> done = 0;
-  device_.Synchronize();
-  ParallelFor(std::ssize(pieces), threads_, [&](int64_t index) {
-    device_.Adopt();
-    load(pieces[index]);
-    // Checkpoints are nearly all 16-bit.
-    progress_("loading weights", 2 * (done += pieces[index].size), 2 * total);
-  });
-  device_.Synchronize();
+  const auto load_all = [&](std::span<const Piece> some) {
+    device_.Synchronize();
+    ParallelFor(std::ssize(some), threads_, [&](int64_t index) {
+      device_.Adopt();
+      load(some[index]);
+      // Checkpoints are nearly all 16-bit.
+      progress_("loading weights", 2 * (done += some[index].size), 2 * total);
+    });
+    device_.Synchronize();
+  };
+  if (store == nullptr) return load_all(pieces);
+  for (weights::UnitId unit = 0; unit <= layout_.last_unit(); ++unit) {
+    const auto of_unit = std::ranges::equal_range(
+        pieces, unit, {}, [](const Piece& piece) { return piece.tensor->unit; });
+    store->Fill(unit, [&] { load_all({of_unit.begin(), of_unit.end()}); });
+  }
 }
 
 void Loader::Copy(const hub::StoredTensor& stored, int64_t first, const Tensor& out) const {
@@ -140,12 +149,13 @@ void Loader::Quantize(const Origin& origin, const Piece& piece,
   }
 }
 
-void Loader::Initialize(const Origin& origin, const weights::WeightStore& store,
+void Loader::Initialize(const Origin& origin, weights::WeightStore& store,
                         const TrainedState* trained) const {
   const auto wanted = [&](const NamedTensor& tensor) {
     return trained != nullptr || tensor.slot.kind != weights::kTrained;
   };
-  ForEachPiece(wanted, [&](const Piece& piece) {
+  const bool packs = std::ranges::any_of(store.plan().frozen, &weights::Placement::packed);
+  ForEachPiece(wanted, packs ? &store : nullptr, [&](const Piece& piece) {
     const NamedTensor& tensor = *piece.tensor;
     if (tensor.slot.kind == weights::kFrozenFloat8) return Quantize(origin, piece, store);
     const weights::Shard shard = tensor.slot.kind == weights::kTrained
@@ -160,7 +170,7 @@ void Loader::Restore(const hub::TensorFiles& files, const TrainedState& state) c
   const auto trained = [](const NamedTensor& tensor) {
     return tensor.slot.kind == weights::kTrained;
   };
-  ForEachPiece(trained, [&](const Piece& piece) {
+  ForEachPiece(trained, nullptr, [&](const Piece& piece) {
     const NamedTensor& tensor = *piece.tensor;
     const Overlap overlap =
         FindOverlap(state.shard(tensor.unit), tensor.slot.offset + piece.first, piece.size);

@@ -31,13 +31,15 @@ class Loader {
          ProgressReporter progress);
 
   // The frozen weights, and unless `trained` is null the trained ones.
-  void Initialize(const Origin& origin, const weights::WeightStore& store,
+  void Initialize(const Origin& origin, weights::WeightStore& store,
                   const TrainedState* trained) const;
 
   void Restore(const hub::TensorFiles& files, const TrainedState& state) const;
 
  private:
+  // Given a `store`, it goes unit by unit, inside the store's Fill.
   void ForEachPiece(const std::function<bool(const model::NamedTensor&)>& wanted,
+                    weights::WeightStore* store,
                     const std::function<void(const Piece&)>& load) const;
   void Copy(const hub::StoredTensor& stored, int64_t first, const Tensor& out) const;
   void Produce(const Origin& origin, const model::NamedTensor& tensor, int64_t first,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/pack.h"
 #include "worker/plan/cost_model.h"
 
 namespace ft::plan {
@@ -66,6 +67,7 @@ struct UnitBytes {
   int64_t resident = 0;
   // What acquiring it brings, and what of that stays until the backward pass and after it.
   int64_t fetched = 0;
+  int64_t unpacked = 0;
   int64_t after_forward = 0;
   int64_t after_backward = 0;
   int64_t optimizer = 0;
@@ -83,7 +85,11 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
                           Bytes(weights::TypeOfKind(kind, storage.compute_type));
     (place.on_host ? bytes.on_host : bytes.resident) += shard;
     if (place.resident()) continue;
-    const int64_t whole = shard * place.shards;
+    int64_t whole = shard * place.shards;
+    if (storage.Packs(unit, kind)) {
+      const kernels::PackedLayout packed = {whole / Bytes(storage.compute_type)};
+      bytes.unpacked = std::exchange(whole, packed.Bytes(packed.most_exceptions));
+    }
     const int ranks = storage.ranks_after_forward;
     bytes.fetched += whole;
     if (ranks > 1 || (ranks == 1 && !place.on_host)) bytes.after_forward += whole / ranks;
@@ -146,6 +152,10 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   std::vector<BlockBytes> blocks(last + 1);
   const int64_t fetched_block = FetchedBlockBytes(storage);
   const bool streams = storage.offloads();
+  const auto float8_copies = [&](UnitId id) {
+    return layout_.float8 ? storage.FirstUnfactored(layout_.units[id].buffers[weights::kTrained])
+                          : 0;
+  };
   for (UnitId id = 0; id <= last; ++id) {
     const UnitBytes& unit = units.emplace_back(BytesOfUnit(layout_, storage, id, accumulating));
     now.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);
@@ -155,6 +165,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
     if (id == 0 || id == last) continue;
     blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element);
     now.activations += blocks[id].kept * tokens;
+    now.weights += float8_copies(id);
   }
 
   std::vector<MemoryEstimate> by_unit(last + 1);
@@ -167,6 +178,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
     // Sharded blocks are here two at a time, or one without prefetching or under the head.
     const int gathered = storage.prefetch && id != last ? 2 : 1;
     here.weights += weights + (streams ? storage.window[id] : gathered) * fetched_block;
+    here.weights += units[std::clamp(id, 1, last - 1)].unpacked;
     here.gradients += leaving + (moves || !accumulating ? unit.open_gradient : 0);
     here.activations += activations;
     here.logits = logits;
@@ -178,7 +190,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
   // An evaluation keeps nothing, but its rows may be longer. It needs less than a backward pass.
   MemoryEstimate evaluating = now;
   evaluating.gradients = 0;
-  evaluating.weights += (streams ? storage.window[1] : 2) * fetched_block;
+  evaluating.weights += (streams ? storage.window[1] : 2) * fetched_block + units[1].unpacked;
   evaluating.activations = small_things + blocks[1].working * workload_.longest_with_eval;
 
   const int64_t hidden = layout_.config.hidden_size * element * tokens;
@@ -202,6 +214,7 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
     const int64_t scratch = LayerScratch(layout_, layout_.blocks[id - 1]);
     visit(id, 0, std::max(blocks[id].working * tokens + scratch + factors / 2, factors + grams), 0);
     now.gradients += factors;
+    now.weights -= float8_copies(id);
   }
   // Without a fused update, each matrix's gradient is whole for a moment.
   const bool multiplies = storage.factored && !(machine_.device.hopper && element == 2);

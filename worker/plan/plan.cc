@@ -89,6 +89,11 @@ class Planner {
             .prefetch = spec_.sharding().prefetch()};
   }
 
+  bool CanPack(const weights::StoragePlan& storage) const {
+    return layout_.adapter && !layout_.float8 && storage.compute_type == c10::kBFloat16 &&
+           storage.frozen[1].on_host && storage.frozen[1].shards == 1;
+  }
+
   std::vector<weights::StoragePlan> Placements() const {
     const Sharding& sharding = spec_.sharding();
     const int shards = machine_.ranks / sharding.replicas();
@@ -112,6 +117,11 @@ class Planner {
         weights::StoragePlan& storage = storages.emplace_back(BaseStorage());
         storage.trained = {layout_.adapter ? 1 : shards, offload == Sharding::ALL};
         std::ranges::fill(storage.frozen, weights::Placement{spread, offload != Sharding::NONE});
+        if (CanPack(storage)) {
+          weights::StoragePlan packed = storage;
+          for (int64_t block = 1; block <= blocks_; ++block) packed.frozen[block].packed = true;
+          storages.push_back(packed);
+        }
       }
     }
     return storages;
@@ -199,7 +209,7 @@ class Planner {
 
     // A streamed head arrives while the last block computes.
     storage.window[blocks_] = room;
-    const bool movable = storage.frozen[1].shards == 1;
+    const bool movable = storage.frozen[1].shards == 1 && !storage.frozen[1].packed;
     const int64_t resident =
         movable ? std::max<int64_t>(0, std::min(2 * room - blocks_, room - least)) : 0;
     std::fill_n(storage.frozen.begin() + 1 + (blocks_ - resident) / 2, resident,
@@ -321,7 +331,7 @@ class Planner {
 
 Train::Precision ChoosePrecision(const v1::JobSpec& spec, const ops::DeviceInfo& device) {
   if (!spec.train().has_precision()) return device.gpu ? Train::BFLOAT16 : Train::FLOAT32;
-  if (spec.train().precision() == Train::FLOAT8 && !device.hopper) {
+  if (spec.train().precision() == Train::FLOAT8 && device.gpu && !device.hopper) {
     throw InputError("train.precision: float8 needs a Hopper GPU, and this is {}", device.name);
   }
   return spec.train().precision();

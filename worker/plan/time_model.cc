@@ -15,6 +15,7 @@ constexpr double kMemoryShare = 0.80;
 constexpr double kGramShare = 0.5;
 // The share of AdamW's time in memory that its arithmetic takes, which a matmul cannot hide.
 constexpr double kUpdateArithmetic = 0.65;
+constexpr double kPackedShare = 0.755;
 constexpr double kLinkBytesPerSecond = 100e9;
 constexpr double kSecondsToLaunch = 8e-6;
 constexpr double kSecondsBetweenKernels = 3e-6;
@@ -41,15 +42,15 @@ double KernelsOfBlock(const model::ModelLayout& layout, const model::BlockLayout
 
 // What a linear layer's adapters and FP8 copies move in one pass each way.
 double ExtraBytes(const model::ModelLayout& layout, const model::LinearLayout& linear,
-                  double tokens, double passes, double element) {
+                  double tokens, double passes, double element, bool factored) {
   const bool experts = linear.weight.shape.size() == 3;
   const double rows = tokens * (experts ? layout.config.experts.per_token : 1);
   const double inputs = rows * linear.inputs();
   const double outputs = rows * linear.outputs();
   const double adapters = linear.down.exists() ? 2 * (inputs + outputs) * element : 0;
   if (!layout.float8) return adapters;
-  const double weights = passes * linear.weight.size() * (layout.adapter ? 2 : 8);
-  const double transposed = layout.adapter || experts ? 0 : 5 * inputs + 2 * outputs;
+  const double weights = passes * linear.weight.size() * (layout.adapter ? 2 : factored ? 5 : 8);
+  const double transposed = layout.adapter || experts || factored ? 0 : 5 * inputs + 2 * outputs;
   return adapters + 3 * (inputs + outputs) + weights + transposed;
 }
 
@@ -163,7 +164,11 @@ double CostModel::DeviceSeconds(const Plan& plan) const {
     const double heads = (config.heads + 2 * config.kv_heads) * config.head_dim * element * tokens;
     bytes += 16 * hidden + 8 * width + 8 * heads + (copies > 1 ? 5 * copies * hidden : 0);
     for (const model::LinearLayout* linear : block.linears()) {
-      bytes += ExtraBytes(layout_, *linear, tokens, passes, element);
+      bytes += ExtraBytes(layout_, *linear, tokens, passes, element, storage.factored);
+    }
+    if (storage.frozen[i + 1].packed) {
+      bytes += 2 * passes * (1 + kPackedShare) * element *
+               layout_.units[i + 1].buffers[weights::kFrozen].size;
     }
     if (plan.keep[i] == model::Keep::kCostly) bytes += 4 * hidden + width;
     if (plan.keep[i] != model::Keep::kInput) continue;
@@ -205,8 +210,9 @@ double CostModel::StepSeconds(const Plan& plan) const {
       const double size = layout_.units[id].buffers[kind].size;
       const double per_byte = (place.on_host ? 1 / (host_rate * place.shards) : 0) +
                               (1 - 1.0 / place.shards) / kLinkBytesPerSecond;
-      const double fetch =
-          size * c10::elementSize(weights::TypeOfKind(kind, storage.compute_type)) * per_byte;
+      const double fetch = size *
+                           c10::elementSize(weights::TypeOfKind(kind, storage.compute_type)) *
+                           per_byte * (storage.Packs(id, kind) ? kPackedShare : 1);
       const bool looked_up = id == 0 && place.shards == 1 && !layout_.config.tied_embeddings;
       // The blocks in the window at the end of one pass are still there for the other.
       const weights::UnitId last = layout_.last_unit();

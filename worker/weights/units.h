@@ -50,6 +50,8 @@ struct Placement {
   // Split evenly over this many neighbouring ranks, and replicated across such groups.
   int shards = 1;
   bool on_host = false;
+  // Whether a block's frozen bf16 weights stay packed, as kernels/pack.h describes, until each use.
+  bool packed = false;
 
   bool resident() const { return shards == 1 && !on_host; }
   int64_t ShardSize(int64_t size) const { return RoundUp(size, kAlignment * shards) / shards; }
@@ -85,6 +87,7 @@ struct StoragePlan {
   bool offloads() const {
     return trained.on_host || std::ranges::any_of(frozen, &Placement::on_host);
   }
+  bool Packs(UnitId unit, Kind kind) const { return kind == kFrozen && frozen[unit].packed; }
   // Where the part of a buffer whose gradient is stored whole starts.
   int64_t FirstUnfactored(const BufferShape& shape) const {
     return factored ? shape.matrices_end : 0;

@@ -14,14 +14,31 @@ WeightStore::WeightStore(const std::vector<UnitShape>& units, StoragePlan plan, 
       const Placement& placement = plan_.Of(id, kind);
       const int64_t size = placement.ShardSize(units[id].buffers[kind].size);
       if (size == 0) continue;
+      if (plan_.Packs(id, kind)) units_[id].packed_size = size;
       units_[id].shards[kind] = {
-          .data = device.Zeros(size, TypeOfKind(kind, plan_.compute_type), placement.on_host),
+          .data = plan_.Packs(id, kind)
+                      ? Tensor()
+                      : device.Zeros(size, TypeOfKind(kind, plan_.compute_type), placement.on_host),
           .first = world.rank() % placement.shards * size,
           .primary = world.rank() < placement.shards};
       units_[id].resident &= placement.resident();
       units_[id].streamed |= placement.on_host;
     }
   }
+}
+
+void WeightStore::Fill(UnitId id, const std::function<void()>& fill) {
+  Unit& unit = units_[id];
+  if (unit.packed_size == 0) return fill();
+  Tensor& data = unit.shards[kFrozen].data;
+  data = device_.Zeros(unit.packed_size, plan_.compute_type, /*on_host=*/false);
+  fill();
+  if (const Tensor packed = device_.ops().Pack(data); packed.defined()) {
+    data = packed;
+  } else {
+    unit.packed_size = 0;
+  }
+  data = device_.Zeros(data.numel(), data.scalar_type(), /*on_host=*/true).copy_(data);
 }
 
 // The buffers belong to the compute stream. The lane starts after the work that last used their
@@ -70,8 +87,10 @@ void WeightStore::SlideWindow(UnitId unit, int direction) {
     for (UnitId id = way == direction ? unit : unit + way; id >= 0 && id < std::ssize(units_);
          id += way) {
       if (!InWindow(id)) continue;
-      if (room-- <= 0) {
-        if (units_[id].fetched) Drop(id);
+      // A block that would not pack is larger than the plan thinks, but not twice as large.
+      room -= plan_.Packs(id, kFrozen) && units_[id].packed_size == 0 ? 2 : 1;
+      if (room < 0) {
+        if (units_[id].fetched && id != unit) Drop(id);
       } else if (way == direction && plan_.prefetch) {
         wanted.push_back(id);
       }
@@ -105,11 +124,17 @@ PerKind<Tensor> WeightStore::Acquire(UnitId id, bool looks_up) {
   for (const Kind kind : kKinds) {
     buffers[kind] = unit.whole[kind].defined() ? unit.whole[kind] : unit.shards[kind].data;
   }
+  if (unit.packed_size > 0) {
+    if (!unit.unpacked.defined())
+      unit.unpacked = device_.ops().Unpack(buffers[kFrozen], unit.packed_size);
+    buffers[kFrozen] = unit.unpacked;
+  }
   return buffers;
 }
 
 void WeightStore::Release(UnitId id, NextUse next) {
   Unit& unit = units_[id];
+  unit.unpacked.reset();
   if (!unit.fetched) return;
   const int ranks = next == NextUse::kBackward ? plan_.ranks_after_forward
                     : next == NextUse::kMicroBatch && !plan_.reshard_after_backward ? 1

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "worker/weights/units.h"
@@ -30,6 +31,10 @@ class WeightStore {
   const StoragePlan& plan() const { return plan_; }
   const Shard& shard(UnitId unit, Kind kind) const { return units_[unit].shards[kind]; }
 
+  // Calls `fill`, which writes the unit's frozen shards. A shard that is to be packed exists only
+  // from this call on.
+  void Fill(UnitId unit, const std::function<void()>& fill);
+
   // Says that a pass in `direction`, 1 or -1, has come to `unit`. Starts bringing that unit and
   // what follows it, and lets go of streamed blocks to make room.
   void Advance(UnitId unit, int direction);
@@ -53,6 +58,9 @@ class WeightStore {
     ops::Fence ready;
     // This rank's part of a unit that was resharded to a smaller group.
     PerKind<Tensor> kept;
+    // Of a frozen buffer that is packed: its elements, and those while the unit is in use.
+    int64_t packed_size = 0;
+    Tensor unpacked;
   };
 
   bool InWindow(UnitId unit) const;

@@ -26,7 +26,9 @@ const std::vector<ProductCase>& ProductCases() {
       {300, 144, 272, 72, {{16, 48}, {208, 64}}},
       // Several tiles to a block, the last of them halved.
       {4099, 320, 2304, 24, {{0, 2304}}},
-      {2500, 528, 6400, 0},
+      // Large and even enough to be taken without terms, in each of the three forms.
+      {3070, 528, 5632, 0},
+      {260, 3072, 5632, 0},
       {777, 144, 640, 16, {{0, 320}, {320, 320}}, {0, 3, 3, 260, 261, 777, 777}},
       {9000, 256, 1536, 0, {}, {2500, 2500, 4607, 9000}}};
   return cases;

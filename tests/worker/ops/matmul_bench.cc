@@ -161,7 +161,7 @@ int main(int argc, char**) {
                                      {131072, 768, 2048, true, 0, false, 128}};
   for (const bool float8 : {false, true}) {
     for (const Layer& layer : layers)
-      if (argc == 1 || (layer.swiglu && !layer.forward)) Bench(layer, float8);
+      if (argc == 1 || (layer.swiglu && !layer.forward && layer.rows != 512)) Bench(layer, float8);
   }
   if (argc == 1) {
     BenchWeightGradient(8192, 28672, 4096);

@@ -8,6 +8,7 @@
 #include "kernels/adamw.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/noise.h"
+#include "kernels/pack.h"
 #include "kernels/reduce.h"
 #include "kernels/rms_norm.h"
 #include "kernels/rope.h"
@@ -104,6 +105,24 @@ Tensor CudaOps::Deliver(const Tensor& product, const MatmulOptions& options) {
   if (!options.into.wanted()) return product;
   options.into.Put(product);
   return options.into.tensor;
+}
+
+Tensor CudaOps::Pack(const Tensor& weights) {
+  const kernels::PackedLayout layout = {weights.numel()};
+  const Tensor packed = EmptyBeside(weights, {layout.Bytes(layout.most_exceptions)}, at::kByte);
+  const Tensor exceptions = weights.new_zeros({1}, at::kLong);
+  kernels::Pack(Data(weights), layout, Data<uint8_t>(packed), Data<int64_t>(exceptions),
+                CurrentStream());
+  const auto count = exceptions.item<int64_t>();
+  return count > layout.most_exceptions ? Tensor() : packed.narrow(0, 0, layout.Bytes(count));
+}
+
+Tensor CudaOps::Unpack(const Tensor& packed, int64_t size) {
+  const kernels::PackedLayout layout = {size};
+  Tensor weights = EmptyBeside(packed, {size}, at::kBFloat16);
+  kernels::Unpack(Data<uint8_t>(packed), layout, (packed.numel() - layout.exceptions) / 8,
+                  Data(weights), CurrentStream());
+  return weights;
 }
 
 Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {

@@ -30,6 +30,8 @@ class CudaOps : public Ops {
                                           const Tensor& row_scale, bool recompute) override;
   void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
                       const AdamWShard& matrix, const Tensor& dy, const Tensor& x) override;
+  Tensor Pack(const Tensor& weights) override;
+  Tensor Unpack(const Tensor& packed, int64_t size) override;
   Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                          const Residual& d_residual, const Sink& d_weight) override;
@@ -62,7 +64,7 @@ class CudaOps : public Ops {
 
   // Whether our matmul kernel can do it, and whether it is also the faster way.
   bool GemmTakes(const Product& product) const;
-  bool GemmSuits(const Product& product) const;
+  bool GemmSuits(const Product& product, bool fuses) const;
   // Undefined if the libraries should do it.
   Tensor TryGemm(const Product& product, const MatmulOptions& options) const;
   // Scales a finished product, and puts it where the options say.

@@ -11,12 +11,10 @@
 namespace ft::ops {
 namespace {
 
-// With fewer outputs than this, most multiprocessors would get no tile. Where each tile is also a
-// long sum, cuBLAS wins by splitting the sums.
-constexpr int64_t kFewOutputs = 1 << 20;
-constexpr int64_t kLongSum = 2048;
 // cuBLAS has tiles for products that are thinner than this, as LoRA's are.
 constexpr int64_t kThin = 256;
+// It also splits sums that are this long, where the output has too few tiles to go round.
+constexpr int64_t kLongSum = 2048;
 
 bool ByRows(const Tensor& x) { return x.stride(-1) == 1; }
 
@@ -73,10 +71,17 @@ bool CudaOps::GemmTakes(const Product& product) const {
          std::ranges::all_of(product.terms, copyable);
 }
 
-bool CudaOps::GemmSuits(const Product& product) const {
-  const int64_t rows = product.a.size(0);
-  const bool starved = rows * Width(product.b) < kFewOutputs && Width(product.a) >= kLongSum;
-  return GemmTakes(product) && (!starved || product.group_ends.defined());
+// The bounds are where the two sides of matmul_bench meet on an H200.
+bool CudaOps::GemmSuits(const Product& product, bool fuses) const {
+  if (!GemmTakes(product)) return false;
+  if (product.group_ends.defined()) return true;
+  const auto [taken, useful] = kernels::CountRounds(GemmArguments(product));
+  if (fuses || !product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
+  if (std::min({product.a.size(0), product.a.size(1), product.b.size(-1)}) < kThin) return false;
+  static const bool always = getenv("FT_ALWAYS_GEMM") != nullptr;  // TEMPORARY
+  if (always) return true;
+  return product.a.scalar_type() == at::kByte ? useful >= 0.85 * taken
+                                              : taken >= 3 && useful >= 0.95 * taken;
 }
 
 Tensor CudaOps::TryGemm(const Product& product, const MatmulOptions& options) const {
@@ -84,11 +89,7 @@ Tensor CudaOps::TryGemm(const Product& product, const MatmulOptions& options) co
   const bool direct = options.scale == 1 && !into.accumulate &&
                       (!into.wanted() || (ByRows(into.tensor) && Copyable(into.tensor)));
   // Nothing else multiplies groups as well, even if the result then takes another pass.
-  const bool grouped = product.group_ends.defined();
-  const bool thin = std::min({product.a.size(0), product.a.size(1), product.b.size(-1)}) < kThin;
-  static const bool off = getenv("FT_PLAIN_CUBLAS") != nullptr;  // TEMPORARY
-  if (off && !grouped && product.terms.empty() && product.a.scalar_type() != at::kByte) return {};
-  if (!GemmSuits(product) || !(grouped || (direct && (!thin || !product.terms.empty())))) return {};
+  if (!(direct || product.group_ends.defined()) || !GemmSuits(product, /*fuses=*/false)) return {};
   Tensor out = direct && into.wanted() ? into.tensor : EmptyOutput(product, Width(product.b));
   kernels::Gemm(GemmArguments(product), OperandOf(out), CurrentStream());
   return direct ? out : Deliver(out, options);
@@ -101,7 +102,7 @@ Tensor CudaOps::Project(const Product& product) {
 
 Activated CudaOps::ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) {
   const int width = Width(product.b) / 2;
-  if (!GemmSuits(product) || width % kernels::kGemmColumns != 0) {
+  if (!GemmSuits(product, /*fuses=*/true) || width % kernels::kGemmColumns != 0) {
     return Ops::ProjectAndSwiglu(product, row_scale, kept);
   }
   Activated out = {kept ? EmptyOutput(product, Width(product.b)) : Tensor(),
@@ -115,7 +116,7 @@ Activated CudaOps::ProjectAndSwiglu(const Product& product, const Tensor& row_sc
 SwigluGradient CudaOps::ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
                                                  const Tensor& row_scale, bool recompute) {
   const int width = Width(product.b);
-  if (!GemmSuits(product) || width % kernels::kGemmColumns != 0) {
+  if (!GemmSuits(product, /*fuses=*/true) || width % kernels::kGemmColumns != 0) {
     return Ops::ProjectAndSwigluBackward(product, gate_up, row_scale, recompute);
   }
   SwigluGradient out = {recompute ? EmptyOutput(product, width) : Tensor()};

@@ -1,0 +1,54 @@
+#include <ATen/ops/arange.h>
+#include <rapidcheck/gtest.h>
+
+#include "tests/worker/ops/kernel_test.h"
+
+namespace ft::ops {
+namespace {
+
+bool SameBits(const Tensor& a, const Tensor& b) {
+  return a.view(at::kShort).cpu().equal(b.view(at::kShort).cpu());
+}
+
+// Normal weights, with every pattern of 16 bits among them in runs of similar ones, and some zeros.
+Tensor WeightsWithEveryValue() {
+  const Tensor every = at::arange(-32768, 32768, at::kShort).view(at::kBFloat16);
+  Tensor weights = at::cat({at::randn({128 * 1001}, at::kBFloat16) / 50, every});
+  weights.slice(0, 5, 100000, 1000).zero_();
+  return weights;
+}
+
+RC_GTEST_PROP(Pack, LosesNothingWhateverTheOutliers, (const std::vector<int16_t>& outliers)) {
+  Ops plain;
+  at::manual_seed(outliers.size());
+  const Tensor weights = at::randn({128 * 64}, at::kBFloat16);
+  for (size_t i = 0; i < std::min<size_t>(outliers.size(), 3); ++i) {
+    weights.view(at::kShort)[static_cast<int64_t>(i) * 333].fill_(outliers[i]);
+  }
+  const Tensor packed = plain.Pack(weights);
+  RC_ASSERT(!packed.defined() || SameBits(plain.Unpack(packed, weights.numel()), weights));
+}
+
+TEST(Pack, TakesThreeQuartersOfTheRoomOrElseDeclines) {
+  Ops plain;
+  const Tensor weights = WeightsWithEveryValue();
+  const Tensor packed = plain.Pack(weights);
+  EXPECT_LT(packed.nbytes(), 0.76 * weights.nbytes());
+  EXPECT_TRUE(SameBits(plain.Unpack(packed, weights.numel()), weights));
+  weights.slice(0, 0, weights.numel(), 2).zero_();
+  EXPECT_FALSE(plain.Pack(weights).defined());
+}
+
+TEST_P(KernelTest, PackingAgreesWithTheHost) {
+  if (type() != at::kBFloat16) return;
+  const Tensor weights = WeightsWithEveryValue().to(Gpu().place());
+  const Tensor packed = fast().Pack(weights);
+  EXPECT_EQ(packed.numel(), plain.Pack(weights).numel());
+  EXPECT_TRUE(SameBits(plain.Unpack(packed, weights.numel()), weights));
+  EXPECT_TRUE(SameBits(fast().Unpack(packed, weights.numel()), weights));
+  weights.slice(0, 0, weights.numel(), 2).zero_();
+  EXPECT_FALSE(fast().Pack(weights).defined());
+}
+
+}  // namespace
+}  // namespace ft::ops
