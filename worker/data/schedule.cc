@@ -37,10 +37,7 @@ Schedule::Schedule(TokenRows rows, bool paired, const v1::JobSpec& spec)
     for (size_t step = 0; step + 1 < step_bounds_.size() && steps_ < max_steps; ++step, ++steps_) {
       int64_t tokens = 0;
       for (int64_t i = step_bounds_[step]; i < step_bounds_[step + 1]; ++i) {
-        const int64_t first = rows_.Length(order_[i] * rows_per_item_);
-        const int64_t length = ItemLength(order_[i]);
-        longest_row_ = std::max({longest_row_, first, length - first});
-        tokens += length;
+        tokens += ItemLength(order_[i]);
       }
       total_tokens_ += tokens;
       most_tokens_in_a_step_ = std::max(most_tokens_in_a_step_, tokens);

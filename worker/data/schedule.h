@@ -30,7 +30,6 @@ class Schedule {
   // Over all of the job's steps.
   int64_t total_tokens() const { return total_tokens_; }
   int64_t most_tokens_in_a_step() const { return most_tokens_in_a_step_; }
-  int64_t longest_row() const { return longest_row_; }
 
  private:
   // An item is a row, or a pair of rows.
@@ -48,7 +47,6 @@ class Schedule {
   int64_t steps_ = 0;
   int64_t total_tokens_ = 0;
   int64_t most_tokens_in_a_step_ = 0;
-  int64_t longest_row_ = 0;
   // How many steps come before each epoch.
   std::vector<int64_t> epoch_starts_;
 

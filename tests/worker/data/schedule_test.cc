@@ -74,7 +74,6 @@ TEST(ScheduleTest, UnshuffledTokenBatchesKeepFileOrderAndALongRowGoesAlone) {
   Schedule schedule(RowsOfLengths({6, 5, 2, 20, 2}), false, SpecOf(0, 10, false, 1));
   EXPECT_THAT(AllSteps(schedule),
               ElementsAre(ElementsAre(0), ElementsAre(1, 2), ElementsAre(3), ElementsAre(4)));
-  EXPECT_EQ(schedule.longest_row(), 20);
 }
 
 TEST(ScheduleTest, ShuffledTokenBatchesAreNearlyFull) {
