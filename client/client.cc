@@ -39,7 +39,7 @@ v1::HubAccess HubAccessFor(v1::JobSpec spec, const v1::Server& server) {
     std::string value = Environment(name.c_str());
     const bool is_folder =
         name == "HF_HOME" || name.ends_with("_CACHE") || name == "XDG_CACHE_HOME";
-    if (is_folder && !value.empty() && !value.starts_with('~')) value = fs::absolute(value);
+    if (is_folder && !value.empty()) value = fs::absolute(ExpandHome(value));
     if (IsHubVariable(name) && !name.ends_with("_TOKEN")) {
       (*access.mutable_environment())[name] = value;
     }

@@ -4,7 +4,7 @@
 
 #include "client/transfer.h"
 #include "common/errors.h"
-#include "common/home.h"
+#include "common/lock.h"
 #include "common/sha256.h"
 #include "common/text.h"
 
@@ -69,7 +69,7 @@ void DownloadArtifact(Service& service, const std::string& job, const v1::Artifa
   CheckDownloadFolder(folder);
   const fs::path staging = folder / kStagingName;
   fs::create_directories(staging);
-  const auto lock = TryLock(staging / "lock");
+  const auto lock = TryProcessLock(staging / "lock");
   if (!lock) throw InputError("another download is writing to {}", folder.string());
 
   // Parts of another artifact must never be continued.

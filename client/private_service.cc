@@ -12,6 +12,7 @@
 #include <future>
 #include <thread>
 
+#include "common/daemon.h"
 #include "common/environment.h"
 #include "common/errors.h"
 #include "common/lock.h"
@@ -23,9 +24,6 @@ using namespace std::chrono_literals;
 
 // The variables that the two programs read once, when they start.
 constexpr std::array kSettings = {"FT_DEVICES", "CUDA_VISIBLE_DEVICES", "FT_METRICS_ADDRESS"};
-
-// What a program exits with when another copy holds its lock.
-constexpr int kAlreadyRunning = 3;
 
 fs::path SettingsFile(const Home& home) { return home.folder() / "run/settings"; }
 
@@ -50,9 +48,9 @@ void WaitUntil(const std::function<bool()>& done, std::string_view what, const f
 }
 
 // A program that runs in a session of its own, and so outlives its starter and their terminal.
-class Daemon {
+class Program {
  public:
-  Daemon(std::string name, const Home& home, fs::path log)
+  Program(std::string name, const Home& home, fs::path log)
       : name_(std::move(name)), log_(std::move(log)) {
     const Descriptor output = OpenFile(log_, O_WRONLY | O_CREAT | O_APPEND, 0600);
     log_start_ = fs::file_size(log_);
@@ -145,8 +143,8 @@ void PrivateService::Revive(const std::function<bool()>& has_worker) const {
 }
 
 void PrivateService::StartMissing(const std::function<bool()>& has_worker) const {
-  std::optional<Daemon> server;
-  std::optional<Daemon> worker;
+  std::optional<Program> server;
+  std::optional<Program> worker;
   // A program that is on its way out still holds its lock, so this looks again each time.
   const auto is_up = [&] {
     if (!(server && server->Runs()) && !LockHolder(home_.server_lock())) {

@@ -1,12 +1,11 @@
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <set>
 
 #include "client/transfer.h"
 #include "common/errors.h"
+#include "common/files.h"
 #include "common/glob.h"
 #include "common/paths.h"
 #include "common/sha256.h"
@@ -16,15 +15,18 @@
 namespace ft::client {
 namespace {
 
-// Hands over a file piece by piece, until `take` returns false. An empty file is one empty piece.
-void ReadInPieces(const fs::path& path, const std::function<bool(std::string_view)>& take) {
-  const Descriptor file = OpenFile(path, O_RDONLY);
-  std::string buffer(1 << 20, '\0');
-  for (bool first = true;; first = false) {
-    const ssize_t size = read(file.get(), buffer.data(), buffer.size());
-    if (size < 0) ThrowErrno("cannot read " + path.string());
-    if ((size == 0 && !first) || !take({buffer.data(), static_cast<size_t>(size)})) return;
+// A folder may hold other weights too, such as Mistral's second copy of them.
+std::vector<fs::path> WeightsIn(const fs::path& folder, const std::string& stem) {
+  const fs::path whole = folder / (stem + ".safetensors");
+  if (fs::exists(whole)) return {whole};
+  const fs::path index = whole.string() + ".index.json";
+  const std::string listed = fs::exists(index) ? ReadFile(index) : "";
+  std::vector<fs::path> shards;
+  for (const fs::path& file : fs::directory_iterator(folder)) {
+    const std::string quoted = '"' + file.filename().string() + '"';
+    if (listed.find(quoted) != std::string::npos) shards.push_back(file);
   }
+  return shards;
 }
 
 // The files that a trainer may read for one key of the spec. Hidden ones stay on this machine.
@@ -32,18 +34,24 @@ std::vector<fs::path> FilesToSend(std::string_view key, const fs::path& path, bo
   const bool is_folder = fs::is_directory(path);
   if (key.starts_with("data.")) return ExpandGlob(is_folder ? path / "**/*" : path);
 
-  std::set<fs::path> endings = {".json", ".jinja", ".model", ".tiktoken"};
-  if (key == "lora.adapter" || (key == "model" && needs_weights)) endings.insert(".safetensors");
+  const fs::path folder = is_folder ? path : path.parent_path();
+  const std::set<fs::path> endings = {".json", ".jinja", ".model", ".tiktoken"};
   // A tokenizer's file may well lie among the user's other files.
   const std::set<fs::path> companions = {
       "added_tokens.json",       "chat_template.jinja", "config.json", "merges.txt",
       "special_tokens_map.json", "tokenizer.model",     "vocab.json"};
-  std::vector<fs::path> files = ExpandGlob((is_folder ? path : path.parent_path()) / "*");
+  std::vector<fs::path> files = ExpandGlob(folder / "*");
   std::erase_if(files, [&](const fs::path& file) {
     return file != path && !companions.contains(file.filename()) &&
            !file.native().ends_with("tokenizer_config.json") &&
            !(is_folder && endings.contains(file.extension()));
   });
+  const fs::path for_tools = folder / "additional_chat_templates/tool_use.jinja";
+  if (fs::exists(for_tools)) files.push_back(for_tools);
+  if (key == "lora.adapter" || (key == "model" && needs_weights)) {
+    std::ranges::copy(WeightsIn(folder, key == "model" ? "model" : "adapter_model"),
+                      std::back_inserter(files));
+  }
   return files;
 }
 
@@ -92,11 +100,12 @@ class Uploader {
     v1::UploadRequest part;
     part.set_sha256(hash);
     part.set_size_bytes(file.size);
+    stream->Write(part);
+    part.Clear();
     int64_t done = sent_;
     ReadInPieces(file.path, [&](std::string_view piece) {
       part.mutable_data()->assign(piece);
       const bool is_open = stream->Write(part);
-      part.Clear();
       service_.options().progress("uploading", done += std::ssize(piece), total_);
       return is_open;
     });

@@ -8,7 +8,7 @@
 #include <csignal>
 
 #include "common/errors.h"
-#include "common/home.h"
+#include "common/lock.h"
 #include "common/text.h"
 
 namespace ft {
@@ -34,7 +34,7 @@ int RunDaemon(std::string_view program, const std::function<int()>& body) {
     return body();
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}: {}\n", program, Printable(error.what()));
-    if (dynamic_cast<const AlreadyRunning*>(&error) != nullptr) return 3;
+    if (dynamic_cast<const AlreadyRunning*>(&error) != nullptr) return kAlreadyRunning;
     return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
   }
 }
@@ -43,7 +43,7 @@ Daemon::Daemon(const std::string& program, const fs::path& lock) {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  std::optional<Descriptor> taken = TryLock(lock);
+  std::optional<Descriptor> taken = TryProcessLock(lock);
   if (!taken) throw AlreadyRunning("another {} holds {}", program, lock.string());
   lock_ = std::move(*taken);
 

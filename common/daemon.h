@@ -10,8 +10,11 @@
 
 namespace ft {
 
-// Returns what `body` returns. If it throws, prints why and returns 3 if another copy of the
-// program is running, 2 for bad usage, and otherwise 1.
+// What a program exits with when another copy holds its lock.
+inline constexpr int kAlreadyRunning = 3;
+
+// Returns what `body` returns. If it throws, prints why and returns kAlreadyRunning if another copy
+// of the program is running, 2 for bad usage, and otherwise 1.
 int RunDaemon(std::string_view program, const std::function<int()>& body);
 
 // Make it before any thread starts.

@@ -30,6 +30,18 @@ Descriptor OpenFile(const fs::path& path, int flags, unsigned mode) {
 
 std::string ReadFile(const fs::path& path) { return std::string(MappedFile(path).bytes()); }
 
+void ReadInPieces(const fs::path& path, const std::function<bool(std::string_view)>& take,
+                  int64_t offset) {
+  const Descriptor file = OpenFile(path, O_RDONLY);
+  std::string buffer(1 << 20, '\0');
+  while (const ssize_t size = pread(file.get(), buffer.data(), buffer.size(), offset)) {
+    if (size < 0 && errno == EINTR) continue;
+    if (size < 0) ThrowErrno("cannot read " + path.string());
+    if (!take({buffer.data(), static_cast<size_t>(size)})) return;
+    offset += size;
+  }
+}
+
 void WriteAt(const Descriptor& file, std::string_view bytes, int64_t offset, const fs::path& path) {
   while (!bytes.empty()) {
     const ssize_t written = pwrite(file.get(), bytes.data(), bytes.size(), offset);
@@ -46,6 +58,12 @@ void WriteFileAtomically(const fs::path& path, std::string_view bytes, unsigned 
   Sync(partial);
   fs::rename(partial, path);
   Sync(fs::absolute(path).parent_path());
+}
+
+void LinkOrCopy(const fs::path& from, const fs::path& to) {
+  std::error_code cannot_link;
+  fs::create_hard_link(from, to, cannot_link);
+  if (cannot_link) fs::copy_file(from, to);
 }
 
 void Sync(const fs::path& path) {

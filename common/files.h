@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,11 +37,18 @@ Descriptor OpenFile(const fs::path& path, int flags, unsigned mode = 0644);
 
 std::string ReadFile(const fs::path& path);
 
+// Hands over a file from `offset` on, in pieces of at most 1 MiB, until `take` returns false.
+void ReadInPieces(const fs::path& path, const std::function<bool(std::string_view)>& take,
+                  int64_t offset = 0);
+
 // Writes all of `bytes` at `offset`. `path` only names the file in errors.
 void WriteAt(const Descriptor& file, std::string_view bytes, int64_t offset, const fs::path& path);
 
 // After a crash the file holds its old contents or the new ones, never a part.
 void WriteFileAtomically(const fs::path& path, std::string_view bytes, unsigned mode = 0644);
+
+// Makes a hard link, or where the file system cannot, a copy.
+void LinkOrCopy(const fs::path& from, const fs::path& to);
 
 // Flushes a file, or a folder's list of entries, to disk.
 void Sync(const fs::path& path);

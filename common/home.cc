@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include "common/environment.h"
 #include "common/errors.h"
@@ -42,25 +41,6 @@ bool Home::Listening() const {
   sockaddr_un address{.sun_family = AF_UNIX};
   SocketPath().copy(address.sun_path, sizeof address.sun_path - 1);
   return connect(probe.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
-}
-
-std::optional<Descriptor> TryLock(const fs::path& path) {
-  Descriptor file = OpenFile(path, O_RDWR | O_CREAT, 0600);
-  struct flock lock = {.l_type = F_WRLCK};
-  if (fcntl(file.get(), F_SETLK, &lock) != 0) {
-    if (errno == EACCES || errno == EAGAIN) return std::nullopt;
-    ThrowErrno("locking " + path.string());
-  }
-  fs::resize_file(path, 0);
-  WriteAt(file, fmt::format("{}\n", getpid()), 0, path);
-  return file;
-}
-
-std::optional<pid_t> LockHolder(const fs::path& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct flock lock = {.l_type = F_WRLCK};
-  if (fcntl(file.get(), F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) return std::nullopt;
-  return lock.l_pid;
 }
 
 }  // namespace ft

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <optional>
 #include <string>
 
 #include "common/files.h"
@@ -33,12 +30,5 @@ class Home {
   fs::path folder_;
   Descriptor run_folder_;
 };
-
-// Locks `path` until the descriptor closes or the process dies, and writes the process id into it.
-// Empty if another process holds the lock.
-std::optional<Descriptor> TryLock(const fs::path& path);
-
-// The process that holds the lock, if any. The holder itself must not ask.
-std::optional<pid_t> LockHolder(const fs::path& path);
 
 }  // namespace ft

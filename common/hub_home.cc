@@ -10,12 +10,12 @@ namespace ft {
 
 fs::path HubHome() {
   const std::string cache = Environment("XDG_CACHE_HOME", Environment("HOME") + "/.cache");
-  return Environment("HF_HOME", cache + "/huggingface");
+  return ExpandHome(Environment("HF_HOME", cache + "/huggingface"));
 }
 
 std::string LocalHubToken() {
   std::string text = Environment("HF_TOKEN", Environment("HUGGING_FACE_HUB_TOKEN"));
-  const fs::path file = Environment("HF_TOKEN_PATH", HubHome() / "token");
+  const fs::path file = ExpandHome(Environment("HF_TOKEN_PATH", HubHome() / "token"));
   std::error_code unreadable;
   if (text.empty() && fs::is_regular_file(file, unreadable)) text = ReadFile(file);
   std::string token;

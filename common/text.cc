@@ -39,6 +39,10 @@ std::string FormatDuration(double seconds) {
 
 std::string FormatCount(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
 
+std::string Counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", FormatCount(count), noun, count == 1 ? "" : "s");
+}
+
 std::string ToLower(std::string_view text) {
   std::string lower(text);
   for (char& c : lower) {

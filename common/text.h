@@ -15,6 +15,9 @@ std::string FormatDuration(double seconds);
 // "1,234,567".
 std::string FormatCount(int64_t count);
 
+// "1 step", "1,200 steps".
+std::string Counted(int64_t count, std::string_view noun);
+
 // Changes ASCII letters only.
 std::string ToLower(std::string_view text);
 

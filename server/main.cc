@@ -6,6 +6,7 @@
 
 #include "common/daemon.h"
 #include "common/errors.h"
+#include "common/lock.h"
 #include "server/rpc/certificate.h"
 #include "server/rpc/server.h"
 #include "server/rpc/tokens.h"

@@ -86,10 +86,6 @@ Text StateText(v1::StateEvent::State state) {
   return {State::State_Name(state), style};
 }
 
-std::string Counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", FormatCount(count), noun, count == 1 ? "" : "s");
-}
-
 std::string LocalTime(const google::protobuf::Timestamp& time) {
   const std::time_t seconds = time.seconds();
   std::tm parts{};

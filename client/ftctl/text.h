@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/text.h"
 #include "ft/v1/event.pb.h"
 
 namespace ft::ftctl {
@@ -65,9 +66,6 @@ Text Labelled(std::string_view label, const Text& value);
 std::string Wrapped(std::string_view message, int columns);
 
 Text StateText(v1::StateEvent::State state);
-
-// "1 step", "1,200 steps".
-std::string Counted(int64_t count, std::string_view noun);
 
 // "2027-01-02 09:30:00", in the local time zone.
 std::string LocalTime(const google::protobuf::Timestamp& time);

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <fstream>
 #include <system_error>
 
+#include "common/environment.h"
 #include "common/files.h"
 #include "common/text.h"
 #include "proto/spec/reader.h"
@@ -24,9 +24,7 @@ bool CouldBeHubId(const std::string& text) {
 }
 
 std::string AbsolutePath(const std::string& text, const fs::path& folder) {
-  const char* home = std::getenv("HOME");
-  const bool in_home = home != nullptr && (text == "~" || text.starts_with("~/"));
-  const fs::path path = in_home ? fs::path(home + text.substr(1)) : folder / text;
+  const fs::path path = folder / ExpandHome(text);
   // Dropping `link/..` by its spelling would name another folder than the system opens.
   fs::path clean;
   for (const fs::path& part : path) {

@@ -11,10 +11,6 @@ namespace {
 
 bool IsGpu(const v1::Device& device) { return device.name().starts_with("cuda"); }
 
-std::string Counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", FormatCount(count), noun, count == 1 ? "" : "s");
-}
-
 }  // namespace
 
 Dispatcher::Dispatcher(Context& context, JobTable& table, Attempts& attempts,

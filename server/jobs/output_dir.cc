@@ -19,9 +19,12 @@ bool SameFile(const fs::path& a, const fs::path& b) {
          (fs::equivalent(a, b) || MappedFile(a).bytes() == MappedFile(b).bytes());
 }
 
-void LinkOrCopy(const fs::path& from, const fs::path& to) {
-  if (fs::file_size(from) >= kSmallestLinkedFile && link(from.c_str(), to.c_str()) == 0) return;
-  fs::copy_file(from, to);
+void PutFile(const fs::path& from, const fs::path& to) {
+  if (fs::file_size(from) < kSmallestLinkedFile) {
+    fs::copy_file(from, to);
+  } else {
+    LinkOrCopy(from, to);
+  }
   Sync(to);
 }
 
@@ -68,7 +71,7 @@ void FillOutputDir(const fs::path& result, const fs::path& folder, const std::st
   try {
     for (const fs::path& file : missing) {
       fs::create_directories((staging / file).parent_path());
-      LinkOrCopy(result / file, staging / file);
+      PutFile(result / file, staging / file);
     }
     for (const fs::path& file : missing) {
       if (fs::exists(folder / file)) throw InputError("it is no longer empty");

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/lock.h"
 #include "proto/rpc/channel.h"
 
 namespace ft::server {

@@ -1,8 +1,5 @@
 #include "server/rpc/streams.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "server/jobs/refusal.h"
@@ -11,7 +8,6 @@ namespace ft::server {
 namespace {
 
 constexpr int kHeartbeatSeconds = 5;
-constexpr size_t kChunkBytes = 1 << 20;
 
 // One of a user's watchers, for as long as it lives.
 class WatcherSlot {
@@ -116,17 +112,13 @@ void StreamFile(const std::vector<v1::Artifact>& artifacts, const v1::ReadArtifa
   if (request.offset() < 0 || std::cmp_greater(request.offset(), fs::file_size(path))) {
     throw Refusal(grpc::OUT_OF_RANGE, "the offset is outside the file");
   }
-  const Descriptor file = OpenFile(path, O_RDONLY);
   v1::ReadArtifactResponse chunk;
-  std::string& data = *chunk.mutable_data();
-  for (int64_t offset = request.offset();; offset += std::ssize(data)) {
-    data.resize(kChunkBytes);
-    const ssize_t size = pread(file.get(), data.data(), data.size(), offset);
-    if (size < 0) ThrowErrno("cannot read " + path.string());
-    if (size == 0) return;
-    data.resize(size);
+  const auto send = [&](std::string_view piece) {
+    chunk.mutable_data()->assign(piece);
     Send(writer, chunk);
-  }
+    return true;
+  };
+  ReadInPieces(path, send, request.offset());
 }
 
 void ReceiveUpload(Uploads& uploads, const Caller& caller,

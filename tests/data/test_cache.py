@@ -1,7 +1,9 @@
 """The token cache, and holding rows out."""
 
+import fcntl
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -53,6 +55,22 @@ def test_a_damaged_entry_is_built_again(data, name):
     first = data.rows(chat_rows(5))
     os.truncate(entries(data)[0] / name, 16)
     assert data.rows(chat_rows(5)) == first
+
+
+def test_a_new_entry_removes_those_that_nobody_has_used_for_a_month(data):
+    days = {"unused": 31, "recent": 29, "opened again": 31, "in use": 31}
+    made = {}
+    for name in days:
+        data.rows([{"text": name}])
+        [made[name]] = set(entries(data)) - set(made.values())
+    for name, entry in made.items():
+        then = time.time() - days[name] * 86400
+        os.utime(entry, (then, then))
+    data.rows([{"text": "opened again"}])
+    with (made["in use"] / "manifest.json").open() as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_SH)
+        data.rows([{"text": "new"}])
+    assert [name for name, entry in made.items() if not entry.exists()] == ["unused"]
 
 
 def test_threads_and_processes_agree_on_one_entry(data):

@@ -1,8 +1,6 @@
 #include "worker/agent/agent.h"
 
-#include <fcntl.h>
 #include <spdlog/spdlog.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,8 +30,7 @@ constexpr auto kIdlePatience = 60s;
 // Trainers inherit this lock, so it is free only once every one of them is gone, and with it its
 // memory on the device.
 Descriptor LockOutOldTrainers(const fs::path& path) {
-  Descriptor lock = OpenFile(path, O_RDWR | O_CREAT, 0600);
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  if (std::optional<Descriptor> lock = TryLock(path, 0600)) return *std::move(lock);
   spdlog::info("waiting for the last worker's trainers to exit");
   return WaitForLock(path, 0600);
 }

@@ -1,7 +1,6 @@
 #include "worker/agent/devices.h"
 
 #include <dlfcn.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,12 +31,6 @@ std::optional<int> NumberAfter(std::string_view prefix, std::string_view text) {
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data() + prefix.size(), end, number);
   return error == std::errc() && stop == end && number >= 0 ? std::optional(number) : std::nullopt;
-}
-
-int CoreCount() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return sysconf(_SC_NPROCESSORS_ONLN);
-  return CPU_COUNT(&cores);
 }
 
 }  // namespace

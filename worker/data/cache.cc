@@ -3,9 +3,8 @@
 #include <fcntl.h>
 #include <google/protobuf/text_format.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include <cerrno>
+#include <chrono>
 #include <ctime>
 #include <optional>
 
@@ -19,6 +18,7 @@ namespace ft::data {
 namespace {
 
 constexpr const char* kManifestName = "manifest.json";
+constexpr std::chrono::days kUnusedLife{30};
 
 Value IdsToValue(const std::vector<int32_t>& ids) {
   List items;
@@ -61,7 +61,29 @@ CacheEntry OpenEntry(const fs::path& folder) {
                                                      &entry.manifest.counts)) {
     throw InputError("{}: the manifest is damaged", folder.string());
   }
+  entry.hold = std::make_shared<Descriptor>(WaitForSharedLock(folder / kManifestName, 0644));
+  // The folder's time is that of its last use.
+  fs::last_write_time(folder, fs::file_time_type::clock::now());
   return entry;
+}
+
+// Held by whoever opens, builds or removes the entry or its `.partial`. The empty file stays, since
+// another process may be waiting on it.
+fs::path LockOf(fs::path folder) { return folder.replace_extension(".lock"); }
+
+void RemoveUnusedEntries(const fs::path& parent) {
+  const auto is_old = [](const fs::path& folder) {
+    std::error_code gone;
+    const fs::file_time_type used = fs::last_write_time(folder, gone);
+    return !gone && used + kUnusedLife < fs::file_time_type::clock::now();
+  };
+  for (const fs::directory_entry& folder : fs::directory_iterator(parent)) {
+    if (!folder.is_directory() || !is_old(folder)) continue;
+    const std::optional<Descriptor> lock = TryLock(LockOf(folder), 0644);
+    if (lock && is_old(folder) && TryLock(folder.path() / kManifestName, 0644)) {
+      fs::remove_all(folder);
+    }
+  }
 }
 
 struct stat StatusOf(const fs::path& path) {
@@ -71,13 +93,11 @@ struct stat StatusOf(const fs::path& path) {
 }
 
 std::string HashFile(const fs::path& path) {
-  const Descriptor file = OpenFile(path, O_RDONLY);
-  std::string block(256 << 10, '\0');
   Sha256 hash;
-  while (const ssize_t count = read(file.get(), block.data(), block.size())) {
-    if (count < 0 && errno != EINTR) ThrowErrno("cannot read " + path.string());
-    if (count > 0) hash.Update({block.data(), static_cast<size_t>(count)});
-  }
+  ReadInPieces(path, [&](std::string_view piece) {
+    hash.Update(piece);
+    return true;
+  });
   return hash.Finish();
 }
 
@@ -87,13 +107,14 @@ CacheEntry FindOrBuild(const fs::path& cache_dir, const std::string& key,
                        const std::function<Manifest(const fs::path& folder)>& build) {
   const fs::path folder = cache_dir / "tokens" / key;
   fs::create_directories(folder.parent_path());
-  const Descriptor lock = WaitForLock(folder.string() + ".lock", 0644);
+  const Descriptor lock = WaitForLock(LockOf(folder), 0644);
   try {
     return OpenEntry(folder);
   } catch (const InputError&) {
     fs::remove_all(folder);
   }
 
+  RemoveUnusedEntries(folder.parent_path());
   const fs::path partial = folder.string() + ".partial";
   fs::remove_all(partial);
   fs::create_directory(partial);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -28,10 +29,13 @@ struct CacheEntry {
   Manifest manifest;
   TokenRows train;
   TokenRows eval;
+  // Keeps the folder from being removed.
+  std::shared_ptr<Descriptor> hold;
 };
 
 // The entry named `key`. If it is missing or damaged, one process has `build` fill an empty folder
-// while the others wait. An entry appears whole or not at all.
+// while the others wait. An entry appears whole or not at all. Building one first removes those
+// that nobody holds and that have not been opened for 30 days.
 CacheEntry FindOrBuild(const fs::path& cache_dir, const std::string& key,
                        const std::function<Manifest(const fs::path& folder)>& build);
 

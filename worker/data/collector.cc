@@ -111,7 +111,7 @@ Manifest Collector::Finish() {
     throw InputError(
         "{} {} longer than data.max_length, {} tokens (first at {}; the longest has {}). Raise it, "
         "or set data.overflow to drop or truncate",
-        CountRows(losses_.too_long), losses_.too_long == 1 ? "is" : "are",
+        Counted(losses_.too_long, "row"), losses_.too_long == 1 ? "is" : "are",
         FormatCount(train_.max_length()), Where(losses_.first_too_long, names_),
         FormatCount(losses_.longest));
   }

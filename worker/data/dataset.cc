@@ -122,7 +122,8 @@ Dataset PrepareDataset(const DataRequest& request) {
           .stop_tokens = manifest.stop_tokens,
           .template_tokens = manifest.template_tokens,
           .fingerprint = manifest.fingerprint,
-          .tokenizer_files = model.ResultFiles(entry.folder)};
+          .tokenizer_files = model.ResultFiles(entry.folder),
+          .hold = entry.hold};
 }
 
 }  // namespace ft::data

@@ -48,6 +48,8 @@ struct Dataset {
   // Files that make a result load with the tokenizer and template that it was trained with. They
   // are copied into the result as they are.
   std::vector<std::filesystem::path> tokenizer_files;
+  // Keeps the rows and those files in the cache.
+  std::shared_ptr<void> hold;
 };
 
 // Tokenises the job's data into the cache, or finds it there. Processes that ask for the same data

@@ -29,7 +29,7 @@ std::vector<std::string> Findings::Lines(Level level, std::span<const std::strin
     if (entry.first.line == 0) {
       lines.push_back(fmt::format("{}: {}", where, entry.text));
     } else {
-      lines.push_back(fmt::format("{} {} ({} {}{}{})", CountRows(entry.rows), entry.text,
+      lines.push_back(fmt::format("{} {} ({} {}{}{})", Counted(entry.rows, "row"), entry.text,
                                   entry.rows == 1 ? "at" : "first at", where,
                                   entry.example.empty() ? "" : ": ", entry.example));
     }
@@ -66,7 +66,5 @@ std::string Where(Place place, std::span<const std::string> names) {
   const std::string& name = names[std::min<size_t>(place.input, names.size() - 1)];
   return place.line == 0 ? name : fmt::format("{}:{}", name, place.line);
 }
-
-std::string CountRows(int64_t rows) { return FormatCount(rows) + (rows == 1 ? " row" : " rows"); }
 
 }  // namespace ft::data

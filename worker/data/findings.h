@@ -47,7 +47,4 @@ class Findings {
 // "chats.jsonl:212".
 std::string Where(Place place, std::span<const std::string> names);
 
-// "1 row", "1,200 rows".
-std::string CountRows(int64_t rows);
-
 }  // namespace ft::data

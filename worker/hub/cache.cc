@@ -77,8 +77,8 @@ void Complete(const fs::path& partial, int64_t size,
 }  // namespace
 
 RepoCache::RepoCache(const RepoId& repo) {
-  const fs::path root = fs::absolute(
-      Environment("HF_HUB_CACHE", Environment("HUGGINGFACE_HUB_CACHE", HubHome() / "hub")));
+  const fs::path root = fs::absolute(ExpandHome(
+      Environment("HF_HUB_CACHE", Environment("HUGGINGFACE_HUB_CACHE", HubHome() / "hub"))));
   std::string name = repo.kind + "s";
   for (const fs::path& part : fs::path(repo.id)) name += "--" + part.string();
   folder_ = root / name;

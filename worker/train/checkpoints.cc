@@ -182,7 +182,7 @@ void Checkpoints::AdoptBest(const fs::path& from, const fs::path& to) const {
   if (world_.rank() != 0) return;
   fs::create_directories(to);
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
-    LinkFile(entry.path(), to / entry.path().filename());
+    LinkOrCopy(entry.path(), to / entry.path().filename());
   }
 }
 

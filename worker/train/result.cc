@@ -60,17 +60,11 @@ void WriteResultFiles(const Job& job, at::ScalarType type, const v1::SummaryEven
   }
 }
 
-void LinkFile(const fs::path& from, const fs::path& to) {
-  std::error_code cannot_link;
-  fs::create_hard_link(from, to, cannot_link);
-  if (cannot_link) fs::copy_file(from, to);
-}
-
 void LinkResultFiles(const fs::path& from, const fs::path& to) {
   fs::create_directories(to);
   for (const fs::directory_entry& entry : fs::directory_iterator(from)) {
     if (entry.is_regular_file() && !IsTrainingState(entry.path())) {
-      LinkFile(entry.path(), to / entry.path().filename());
+      LinkOrCopy(entry.path(), to / entry.path().filename());
     }
   }
 }

@@ -19,9 +19,6 @@ void WriteResultFiles(const Job& job, at::ScalarType type, const v1::SummaryEven
 // Links or copies the files of a checkpoint that make a result, leaving out the optimizer's.
 void LinkResultFiles(const fs::path& from, const fs::path& to);
 
-// Links, or where the file system cannot, copies.
-void LinkFile(const fs::path& from, const fs::path& to);
-
 // Flushes a folder's files, the folder, and its entry in its parent.
 void SyncFolder(const fs::path& folder);
 

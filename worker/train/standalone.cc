@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <fmt/chrono.h>
 #include <fmt/format.h>
-#include <sched.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -40,12 +39,6 @@ std::string DeviceOf(int local_rank) {
   std::istringstream stream(listed);
   for (std::string device; std::getline(stream, device, ',');) devices.push_back(device);
   return devices[local_rank % devices.size()];
-}
-
-int ThreadsOf(int local_ranks) {
-  cpu_set_t cpus;
-  sched_getaffinity(0, sizeof(cpus), &cpus);
-  return std::max(1, CPU_COUNT(&cpus) / local_ranks);
 }
 
 bool IsMountPoint(const fs::path& folder) {
@@ -135,9 +128,9 @@ class Standalone : public Supervisor {
     task_.set_ranks(ranks);
     task_.set_one_machine(local_ranks == ranks);
     task_.set_device(DeviceOf(Launched("LOCAL_RANK", "SLURM_LOCALID", 0)));
+    const int cores = std::max(1, CoreCount() / local_ranks);
     const bool cpu = task_.device() == "cpu";
-    task_.set_threads(cpu ? Launched("OMP_NUM_THREADS", "OMP_NUM_THREADS", ThreadsOf(local_ranks))
-                          : ThreadsOf(local_ranks));
+    task_.set_threads(cpu ? Launched("OMP_NUM_THREADS", "OMP_NUM_THREADS", cores) : cores);
   }
 
   void OpenFolder() {

@@ -62,6 +62,13 @@ def test_the_cache_is_shared_with_huggingface_hub(hub, fetch, monkeypatch):
     download("a/b")
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(hub, fetch, monkeypatch, tmp_path):
+    hub.add("a/b", MODEL)
+    for name, value in {"HOME": str(tmp_path), "HF_HOME": "~/hf", "HF_HUB_CACHE": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert fetch().is_relative_to(tmp_path / "hf/hub")
+
+
 def test_a_branch_moves_and_a_cached_commit_needs_no_hub(hub, fetch):
     first = hub.add("a/b", MODEL, branch="refs/pr/1")
     assert fetch("refs/pr/1").name == first
