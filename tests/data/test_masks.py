@@ -222,3 +222,29 @@ def test_a_config_may_name_a_template_for_tools(data):
         [chat("a", "b"), chat("a", "b", tools=[{"name": "f"}])], {"tokenizer": folder}
     ).texts
     assert [text.split("<")[0] for text in texts] == ["default", "tool_use"]
+
+
+def test_a_template_for_tools_may_be_a_file_and_reaches_the_result(data):
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(data.model, data.folder / "tokenizer")
+    data.write("tokenizer/chat_template.jinja", "default" + THINKING)
+    data.write("tokenizer/additional_chat_templates/tool_use.jinja", "tool_use" + THINKING)
+    prepared = data.rows(
+        [chat("a", "b"), chat("a", "b", tools=[{"name": "f"}])], {"tokenizer": folder}
+    )
+    assert [text.split("<")[0] for text in prepared.texts] == ["default", "tool_use"]
+    (data.folder / "result").mkdir()
+    for file in prepared.tokenizer_files:
+        shutil.copy(file, data.folder / "result")
+    original, result = map(AutoTokenizer.from_pretrained, [folder, data.folder / "result"])
+    assert result.chat_template == original.chat_template
+
+
+def test_a_reply_may_start_with_a_character_that_the_tokenizer_drops(data):
+    folder = shutil.copytree(data.model, data.folder / "tokenizer")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    del tokenizer["model"]["vocab"]["#"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    prepared = data.rows([chat("a", "#b", "c", "d")], {"tokenizer": folder})
+    assert prepared.texts == [chatml("a", "b", "c", "d")]

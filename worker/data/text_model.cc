@@ -48,9 +48,6 @@ TextModel::TextModel(const DataRequest& request)
       location_(request.spec.tokenizer().empty() ? request.model_folder
                                                  : fs::path(request.spec.tokenizer())) {
   const bool named = !request.spec.tokenizer().empty();
-  if (named && !location_.is_absolute()) {
-    location_ = hub::FetchModel(location_, "main", /*with_weights=*/false, request.access).folder;
-  }
   if (named || fs::is_directory(location_))
     files_ = FindTokenizerFiles(location_, request.model_folder);
   template_name_ = request.spec.data().chat_template();

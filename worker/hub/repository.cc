@@ -22,10 +22,10 @@ namespace {
 
 constexpr int kParallelDownloads = 8;
 
-constexpr std::array<std::string_view, 12> kSmallModelFiles = {
-    "config.json",     "generation_config.json",  "tokenizer.json",     "tokenizer_config.json",
-    "tokenizer.model", "special_tokens_map.json", "added_tokens.json",  "vocab.json",
-    "merges.txt",      "chat_template.jinja",     "chat_template.json", "adapter_config.json"};
+constexpr auto kSmallModelFiles = std::to_array<std::string_view>(
+    {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+     "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
+     "chat_template.jinja", "adapter_config.json", "additional_chat_templates/tool_use.jinja"});
 
 bool IsOffline() {
   const std::string value =
@@ -189,8 +189,7 @@ Snapshot FetchModel(const std::string& model, const std::string& revision, bool 
   }
   const Checkout checkout(CheckedId("model", model), revision.empty() ? "main" : revision, access);
   checkout.Fetch([](std::string_view path) {
-    return std::ranges::find(kSmallModelFiles, path) != kSmallModelFiles.end() ||
-           path.starts_with("additional_chat_templates/");
+    return std::ranges::find(kSmallModelFiles, path) != kSmallModelFiles.end();
   });
   CheckIsModel(checkout.snapshot().folder, model);
   if (with_weights) {

@@ -68,6 +68,22 @@ fs::path ConfigOfTiktoken(const fs::path& vocabulary, const fs::path& model_fold
       configs.empty() ? "" : "; of the several there, give one that name");
 }
 
+// These replace the config's templates. A result's folder is flat, so several go into its config.
+void ReadTemplateFiles(TokenizerFiles& files, const fs::path& folder) {
+  const fs::path usual = folder / "chat_template.jinja";
+  const fs::path for_tools = folder / "additional_chat_templates/tool_use.jinja";
+  if (!fs::exists(usual)) return;
+  Value templates = ReadFile(usual);
+  if (fs::exists(for_tools)) {
+    templates = List{Dict{{"name", "default"}, {"template", templates}},
+                     Dict{{"name", "tool_use"}, {"template", ReadFile(for_tools)}}};
+    files.config_differs = true;
+  } else {
+    files.originals.push_back(usual);
+  }
+  files.config = files.config.With("chat_template", templates);
+}
+
 // AutoTokenizer goes by the config.json in the tokenizer's folder for these two families.
 void SettleClass(TokenizerFiles& files, const fs::path& folder) {
   const Value named = files.config["tokenizer_class"];
@@ -133,13 +149,10 @@ TokenizerFiles FindTokenizerFiles(const fs::path& path, const fs::path& model_fo
     for (const auto& [key, token] : tokens.dict())
       files.config = files.config.With(key.str(), token);
   }
-  if (const fs::path file = config_folder / "chat_template.jinja"; fs::exists(file)) {
-    files.config = files.config.With("chat_template", ReadFile(file));
-  }
+  ReadTemplateFiles(files, config_folder);
   SettleClass(files, folder);
 
-  for (const char* name :
-       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (fs::exists(config_folder / name)) files.originals.push_back(config_folder / name);
   }
   if (files.vocabulary.filename() == "tokenizer.json") {

@@ -18,7 +18,7 @@ struct TokenizerFiles {
   // A tokenizer.json or a tiktoken file. Empty if the folder has neither.
   std::filesystem::path vocabulary;
   bool is_tiktoken = false;
-  // tokenizer_config.json, with what special_tokens_map.json and chat_template.jinja add. Its
+  // tokenizer_config.json, with what special_tokens_map.json and template files add. Its
   // `tokenizer_class` is the class that transformers would pick.
   Value config = Dict();
   // Whether `config` must be written out for a result to load as these files do.
