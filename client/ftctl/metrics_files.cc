@@ -13,6 +13,8 @@ namespace {
 struct Metric {
   std::string_view name;
   double value;
+  // False for an optional field that the job does not report. Its value is 0.
+  bool reported = true;
 };
 
 // Every field of a step or an evaluation, `step` first, and then the time.
@@ -24,7 +26,9 @@ std::vector<Metric> MetricsOf(const v1::Event& event) {
   std::vector<Metric> metrics;
   for (int i = 0; i < body.GetDescriptor()->field_count(); ++i) {
     const Field* field = body.GetDescriptor()->field(i);
-    const auto add = [&](double value) { metrics.push_back({field->name(), value}); };
+    const bool reported = !field->has_presence() || reflection.HasField(body, field);
+    const auto add = [&](double value) { metrics.push_back({field->name(), value, reported}); };
+    if (field->cpp_type() == Field::CPPTYPE_BOOL) add(reflection.GetBool(body, field) ? 1 : 0);
     if (field->cpp_type() == Field::CPPTYPE_DOUBLE) add(reflection.GetDouble(body, field));
     if (field->cpp_type() == Field::CPPTYPE_INT32) add(reflection.GetInt32(body, field));
     if (field->cpp_type() == Field::CPPTYPE_INT64) add(reflection.GetInt64(body, field));
@@ -86,12 +90,12 @@ enum : int { kTag = 1, kSimpleValue = 2 };
 void AppendScalars(std::string& file, const v1::Event& source) {
   Wire event;
   Wire summary;
-  for (const auto& [name, value] : MetricsOf(source)) {
+  for (const auto& [name, value, reported] : MetricsOf(source)) {
     if (name == "time") {
       event.AddFixed64(kWallTime, std::bit_cast<uint64_t>(value));
     } else if (name == "step") {
       event.AddVarint(kStep, static_cast<uint64_t>(value));
-    } else {
+    } else if (reported) {
       Wire scalar;
       scalar.AddLengthDelimited(kTag,
                                 fmt::format("{}/{}", source.has_eval() ? "eval" : "train", name));

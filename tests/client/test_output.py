@@ -71,6 +71,8 @@ def test_metrics_agree_in_every_format(restarted, service, tmp_path):
     board = EventAccumulator(str(tmp_path / "run")).Reload()
     assert [(each.step, each.value) for each in board.Scalars("train/loss")] == expected
     assert [each.step for each in board.Scalars("eval/loss")] == [0, 4]
+    assert "train/skipped" in board.Tags()["scalars"]
+    assert "train/reward_margin" not in board.Tags()["scalars"]
 
 
 @pytest.mark.parametrize("command", ["list", "get j1", "watch j1", "logs j1", "get j1 --json"])
