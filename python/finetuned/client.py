@@ -29,6 +29,16 @@ class JobFailed(Exception):
         self.job = job
 
 
+def _read_job_file(file: Path) -> str:
+    """YAML allows the encodings that JSON does. Windows PowerShell's `>` writes UTF-16."""
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{file}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
 def _hub_access(spec: spec_pb2.JobSpec, server: jobs_pb2.Server) -> jobs_pb2.HubAccess:
     """The token goes only with a job that reads from the Hub."""
     access = jobs_pb2.HubAccess()
@@ -43,8 +53,8 @@ def _hub_access(spec: spec_pb2.JobSpec, server: jobs_pb2.Server) -> jobs_pb2.Hub
         for name in filter(_HUB_SETTING.fullmatch, os.environ):
             value = os.environ[name]
             # The trainer runs in another folder.
-            if value and not value.startswith("~") and _HUB_FOLDER.fullmatch(name):
-                value = str(Path(value).absolute())
+            if value and _HUB_FOLDER.fullmatch(name):
+                value = str(Path(value).expanduser().absolute())
             access.environment[name] = value
     return access
 
@@ -90,7 +100,7 @@ class Client:
             text = json.dumps(dict(job), default=os.fspath, ensure_ascii=False, indent=1)
         else:
             file = Path(job)
-            text = file.read_text(encoding="utf-8-sig")
+            text = _read_job_file(file)
         parse = jobs_pb2.ParseSpecRequest(text=text, source=str(file), overrides=overrides)
         spec = self._connection.call("ParseSpec", parse)
         spec.name = spec.name or file.stem

@@ -15,11 +15,12 @@ from finetuned.connection import Connection
 
 _HUB_ID = re.compile(r"(?!.*\.(csv|gz|(nd)?json|jsonl|parquet|tsv|txt)$)\w[\w.-]*(/[\w.-]+)?", re.I)
 # Hidden files stay on this machine.
-_MODEL_FILE = re.compile(r"[^.].*\.(json|jinja|model|tiktoken|safetensors)|merges\.txt")
+_MODEL_FILE = re.compile(r"[^.].*\.(json|jinja|model|tiktoken)|merges\.txt")
 _BESIDE_TOKENIZER = re.compile(
     r"(?!\.)(.*tokenizer_config|added_tokens|config|special_tokens_map|vocab)\.json"
     r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
 )
+_TEMPLATE_FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
 
 
 def each_input(spec: spec_pb2.JobSpec) -> list[tuple[Any, str]]:
@@ -41,14 +42,27 @@ def make_paths_absolute(spec: spec_pb2.JobSpec, folder: Path) -> None:
         spec.output_dir = str((folder / os.path.expanduser(spec.output_dir)).resolve())
 
 
-def _files_to_send(field: str, path: Path, root: Path) -> list[Path]:
+def _weights_in(folder: Path, stem: str) -> list[Path]:
+    """A folder may hold other weights too, such as Mistral's second copy of them."""
+    whole, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    listed = index.read_bytes()
+    return [file for file in folder.iterdir() if b'"%s"' % os.fsencode(file.name) in listed]
+
+
+def _files_to_send(field: str, path: Path, root: Path, needs_weights: bool) -> list[Path]:
     if not path.exists() or (field == "path" and path.is_dir()):
         base, pattern = (path, "**") if path.exists() else (root, str(path.relative_to(root)))
         files = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]
     elif path.is_dir():
         files = [file for file in path.iterdir() if _MODEL_FILE.fullmatch(file.name)]
+        files.append(path / _TEMPLATE_FOR_TOOLS)
+        if field == "adapter" or (field == "model" and needs_weights):
+            files += _weights_in(path, "model" if field == "model" else "adapter_model")
     elif field == "tokenizer":
         files = [path, *(file for file in root.iterdir() if _BESIDE_TOKENIZER.fullmatch(file.name))]
+        files.append(root / _TEMPLATE_FOR_TOOLS)
     else:
         files = [path]
     found = sorted({file for file in files if file.is_file()})
@@ -72,12 +86,13 @@ def upload_inputs(
 ) -> None:
     """Sends the files that the coordinator lacks, and makes the request name the uploads."""
     by_hash = {}
+    needs_weights = request.spec.init != spec_pb2.JobSpec.RANDOM
     for number, (message, field) in enumerate(each_input(request.spec)):
         path = Path(getattr(message, field))
         if not path.is_absolute() or any(map(path.is_relative_to, server.allowed_folders)):
             continue
         root = next(parent for parent in path.parents if parent.exists())
-        for file in _files_to_send(field, path, root):
+        for file in _files_to_send(field, path, root, needs_weights):
             digest = hashlib.sha256()
             for piece in _pieces(file):
                 digest.update(piece)

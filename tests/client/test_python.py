@@ -8,6 +8,13 @@ from support import python_client
 from support.jobs import BIN, write_job
 
 
+def write_files(folder, names):
+    """Each file holds its own name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
 def submit_with_both(fake, service, folder, **keys):
     import finetuned
 
@@ -24,9 +31,7 @@ def submit_with_both(fake, service, folder, **keys):
 
 def test_hidden_files_stay_behind(fake, service, tmp_path):
     sent = ["model/config.json", "tokenizer.json", "tokenizer_config.json"]
-    for name in [*sent, "model/.credentials.json", "._tokenizer_config.json"]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
+    write_files(tmp_path, [*sent, "model/.credentials.json", "._tokenizer_config.json"])
     for request in submit_with_both(
         fake, service, tmp_path, model="model", tokenizer="tokenizer.json"
     ):
@@ -34,16 +39,52 @@ def test_hidden_files_stay_behind(fake, service, tmp_path):
     assert sorted(fake.uploads) == [name.encode() for name in sent]
 
 
+@pytest.mark.parametrize("random", [False, True])
+def test_only_the_weights_that_training_reads_are_sent(fake, service, tmp_path, random):
+    sent = ["model/model.safetensors.index.json", "adapter/adapter_model.safetensors"]
+    sent += ["words/tokenizer.json", "words/additional_chat_templates/tool_use.jinja"]
+    unwanted = ["model/consolidated.safetensors", "words/model.safetensors"]
+    write_files(tmp_path, [*sent, *unwanted, "model/1.safetensors"])
+    (tmp_path / sent[0]).write_text('{"weight_map": {"a": "1.safetensors"}}')
+    keys = {"model": "model", "tokenizer": "words", "lora": {"adapter": "adapter"}}
+    if random:
+        keys["init"] = "RANDOM"
+    else:
+        sent.append("model/1.safetensors")
+    for request in submit_with_both(fake, service, tmp_path, **keys):
+        assert sorted(file.path.partition("/")[2] for file in request.inputs) == sorted(sent)
+
+
+def test_a_job_file_may_be_utf16_and_another_encoding_is_named(service, tmp_path, monkeypatch):
+    python_client.install()
+    import finetuned
+
+    for name, value in service.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", str(BIN), prepend=os.pathsep)
+    file, text = tmp_path / "job.yaml", "model: a/b\r\nnäme: x\r\n"
+    with finetuned.Client() as client:
+        for encoding in ["utf-8-sig", "utf-16", "utf-16-be"]:
+            file.write_bytes(text.encode(encoding))
+            with pytest.raises(finetuned.CallError, match='job.yaml:2.*"näme"'):
+                client.submit(file)
+        file.write_bytes(text.encode("latin-1"))
+        with pytest.raises(ValueError, match="job.yaml:2: this is not UTF-8"):
+            client.submit(file)
+
+
 def test_hub_settings_mean_the_same_in_the_trainers_folder(fake, service, tmp_path, monkeypatch):
     fake.about.shares_files = True
     monkeypatch.chdir(tmp_path)
     settings = {"HF_HOME": "hf", "HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "hf_older_name"}
+    settings |= {"HF_HUB_CACHE": "~/hub", "HOME": str(tmp_path)}
     service.environment |= settings
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     for request in submit_with_both(fake, service, tmp_path, model="org/gated"):
         assert request.hub.token == "hf_older_name"
         assert request.hub.environment["HF_HOME"] == str(tmp_path / "hf")
+        assert request.hub.environment["HF_HUB_CACHE"] == str(tmp_path / "hub")
 
 
 def test_a_relative_state_folder_is_ignored(service, tmp_path, monkeypatch):
