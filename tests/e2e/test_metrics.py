@@ -6,18 +6,15 @@ import shutil
 import subprocess
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import pytest
 
 from support.cluster import eventually
-from support.jobs import ROOT, free_port
+from support.jobs import ROOT, TOOLS, free_port
 
 DEPLOY = ROOT / "deploy"
-# Where ./dev test unpacks Debian's package.
-UNPACKED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "finetuned/prometheus")
 PROMETHEUS, PROMTOOL = (
-    shutil.which(name, path=f"{UNPACKED}/usr/bin:{os.environ['PATH']}")
+    shutil.which(name, path=f"{TOOLS}/prometheus/usr/bin:{os.environ['PATH']}")
     for name in ("prometheus", "promtool")
 )
 pytestmark = pytest.mark.skipif(not (PROMETHEUS and PROMTOOL), reason="no prometheus or promtool")

@@ -9,14 +9,14 @@ import pytest
 
 from support import python_client
 from support.following import Following
-from support.jobs import BIN, ROOT, Run
+from support.jobs import BIN, ROOT, TOOLS, Run
 
 EXAMPLES = ROOT / "examples/clients"
+PATH = f"{BIN}:{TOOLS}/grpcurl/bin:{os.environ['PATH']}"
 
 
 def output_of(service, *command, **variables):
-    environment = os.environ | service.environment | variables
-    environment["PATH"] = f"{BIN}:{environment['PATH']}"
+    environment = os.environ | service.environment | variables | {"PATH": PATH}
     return subprocess.check_output(command, env=environment, text=True)
 
 
@@ -69,7 +69,7 @@ def test_python_takes_a_dict_and_raises_what_went_wrong(cluster, quick):
             client.wait(job.id)
 
 
-@pytest.mark.skipif(not (shutil.which("grpcurl") and shutil.which("jq")), reason="no grpcurl or jq")
+@pytest.mark.skipif(not shutil.which("grpcurl", path=PATH), reason="no grpcurl")
 def test_the_grpcurl_example(hub, cluster, models):
     config = (models.weightless() / "config.json").read_bytes()
     hub.add("org/tiny", {"config.json": config})

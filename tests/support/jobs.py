@@ -14,6 +14,8 @@ from typing import Any, Self
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("FT_BIN", ROOT / "build/bin")).resolve()
+# Where ./dev test puts the programs that only tests need.
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "finetuned")
 ON_GPU = "cuda" in os.environ.get("FT_DEVICES", "")
 # Only a hang takes this long, however loaded the machine is.
 TIMEOUT_SECONDS = 600
