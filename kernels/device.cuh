@@ -208,6 +208,23 @@ __device__ inline float Dot(const Floats& a, const Floats& b) {
   return sum;
 }
 
+// The sum of `count` groups of four floats, `stride` floats apart.
+__device__ inline float4 SumStrided(const float* first, int count, int64_t stride) {
+  constexpr int kInFlight = 8;
+  float4 sum = {};
+#pragma unroll 1
+  for (; count > 0; count -= kInFlight, first += kInFlight * stride) {
+    float4 terms[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) terms[i] = *reinterpret_cast<const float4*>(first + i * stride);
+    }
+#pragma unroll
+    for (const auto& [x, y, z, w] : terms) sum = {sum.x + x, sum.y + y, sum.z + z, sum.w + w};
+  }
+  return sum;
+}
+
 struct Add {
   static constexpr float kIdentity = 0;
   __device__ float operator()(float a, float b) const { return a + b; }

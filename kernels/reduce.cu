@@ -6,24 +6,29 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block sums one vector of columns.
-__global__ void __launch_bounds__(kThreads) SumPartsKernel(const SumPartsArgs args) {
+// A block sums one vector of columns, and a pair of lanes reads it from a part.
+__global__ void __launch_bounds__(kThreads, 1) SumPartsKernel(const SumPartsArgs args) {
   AwaitPreviousKernel();
-  __shared__ Floats of_warp[kThreads / kWarp];
+  constexpr int kWarps = kThreads / kWarp;
+  constexpr int kPairs = kThreads / 2;
+  __shared__ float4 of_warp[kWarps][2];
   const int column = blockIdx.x * kVector;
-  Floats sum = {};
-#pragma unroll 4
-  for (int64_t part = threadIdx.x; part < args.count; part += kThreads) {
-    sum += Load<float>(args.parts, part * args.width + column);
+  const int stride = gridDim.y * args.width;
+  const int pair = threadIdx.x / 2;
+  const int half = threadIdx.x % 2;
+  float4 sum = SumStrided(args.parts + pair * stride + blockIdx.y * args.width + column + half * 4,
+                          (args.count - pair + kPairs - 1) / kPairs, kPairs * stride);
+#pragma unroll 1
+  for (int step = 2; step < kWarp; step *= 2) {
+    for (float* x : {&sum.x, &sum.y, &sum.z, &sum.w}) *x += __shfl_xor_sync(kWholeWarp, *x, step);
   }
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) sum[i] = WarpReduce<Add>(sum[i]);
-  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = sum;
+  if (threadIdx.x % kWarp < 2) of_warp[threadIdx.x / kWarp][half] = sum;
   __syncthreads();
   if (threadIdx.x != 0) return;
-  for (int warp = 1; warp < kThreads / kWarp; ++warp) sum += of_warp[warp];
-  if (args.accumulate) sum += Load(args.out, column);
-  Store(args.out, column, sum);
+  const auto [out, accumulate] = blockIdx.y == 0 ? args.first : args.second;
+  Floats total = accumulate ? Load(out, column) : Floats{};
+  for (int warp = 0; warp < kWarps; ++warp) total += Load<float>(of_warp[warp], 0);
+  Store(out, column, total);
 }
 
 template <typename T>
@@ -44,7 +49,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void SumParts(const SumPartsArgs& args, Stream stream) {
-  Launch(SumPartsKernel, {args.width / kVector, kThreads}, stream, args);
+  const dim3 blocks(args.width / kVector, args.second.out.data ? 2 : 1);
+  Launch(SumPartsKernel, {blocks, kThreads}, stream, args);
   CheckLaunch("SumParts");
 }
 

@@ -4,12 +4,17 @@
 
 namespace ft::kernels {
 
-struct SumPartsArgs {
-  const float* parts;  // [count, width]
-  int count;
-  int width;
+struct Total {
   Array out;  // [width]
   bool accumulate;
+};
+
+struct SumPartsArgs {
+  const float* parts;  // [count, 1 or 2 totals, width]
+  int count;
+  int width;
+  Total first;
+  Total second;  // Its array may be null.
 };
 void SumParts(const SumPartsArgs& args, Stream stream);
 

@@ -12,6 +12,10 @@ int NormThreads(int width) { return ThreadsFor(CeilDiv(width, kItems * kVector),
 
 __device__ int Column(int item) { return (item * blockDim.x + threadIdx.x) * kVector; }
 
+template <typename T>
+constexpr float kUnit =
+    CarryUnit(std::is_same_v<T, __nv_bfloat16> ? Type::kBFloat16 : Type::kFloat16);
+
 // A vector of carries.
 struct alignas(kVector) Carries {
   uint32_t words[2];
@@ -20,25 +24,33 @@ struct alignas(kVector) Carries {
     return *reinterpret_cast<Carries*>(base + offset);
   }
 
-  __device__ static Carries Of(const Floats& exact, const Floats& rounded, Type type) {
-    Carries carries = {};
+  template <typename T>
+  __device__ static Carries Of(const Floats& exact, const Floats& rounded) {
+    // Adding this rounds a small number to an integer, and leaves that in the low byte.
+    constexpr float kRounder = 0x1.8p23F;
+    constexpr float kRange = 2 * kLargestCarry;
+    constexpr float kToRange = 1 / (kRange * kUnit<T>);
+    uint32_t bytes[kVector];
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      // fmaxf turns the NaN of 0 / 0 into a number, which then multiplies 0.
-      const float units = __fdividef(exact[i] - rounded[i], fabsf(rounded[i]) * CarryUnit(type));
-      const int carry = __float2int_rn(fminf(fmaxf(units, -kLargestCarry), kLargestCarry));
-      carries.words[i / 4] |= (carry & 0xFF) << (i % 4 * 8);
+      float inverse;
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fabsf(rounded[i])));
+      const float share = (exact[i] - rounded[i]) * inverse;
+      // Saturation clamps, and turns the NaN of 0 / 0 into a number, which then multiplies 0.
+      const float in_range = __saturatef(share * kToRange + 0.5F);
+      bytes[i] = __float_as_uint(in_range * kRange + (kRounder - kLargestCarry));
     }
-    return carries;
+    const auto two = [&](int i) { return __byte_perm(bytes[i], bytes[i + 1], 0x40); };
+    return {__byte_perm(two(0), two(2), 0x5410), __byte_perm(two(4), two(6), 0x5410)};
   }
 
   // What they add to the elements that they belong to.
-  __device__ Floats Lost(const Floats& rounded, Type type) const {
+  template <typename T>
+  __device__ Floats Lost(const Floats& rounded) const {
     Floats lost;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      lost[i] =
-          static_cast<int8_t>(words[i / 4] >> (i % 4 * 8)) * (fabsf(rounded[i]) * CarryUnit(type));
+      lost[i] = static_cast<int8_t>(words[i / 4] >> (i % 4 * 8)) * (fabsf(rounded[i]) * kUnit<T>);
     }
     return lost;
   }
@@ -65,15 +77,14 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
     if (Column(i) >= args.width) continue;
     x[i] = stored[i].Widen();
     if (args.delta) {
-      Floats exact = carries[i].Lost(x[i], args.type);
+      Floats exact = carries[i].Lost<T>(x[i]);
       x[i] += delta[i].Widen();
       exact += x[i];
       // The backward pass and recomputation see the rounded sum, so the norm must too.
       const Packed<T> sum = Narrow<T>(args.settle ? exact : x[i]);
       StorePacked(args.sum, row + Column(i), sum);
       x[i] = sum.Widen();
-      if (args.carry)
-        Carries::At(args.carry, row + Column(i)) = Carries::Of(exact, x[i], args.type);
+      if (args.carry) Carries::At(args.carry, row + Column(i)) = Carries::Of<T>(exact, x[i]);
     }
     squares += Dot(x[i], x[i]);
   }
@@ -110,9 +121,10 @@ struct BackwardRow {
   }
 };
 
-// A block takes rows in turn, and loads the next while it works on one.
-template <typename T>
-__global__ void __launch_bounds__(kMaxThreads)
+// To sum the weight's gradient, a block takes rows in turn, and loads the next while it works on
+// one. For a frozen weight it takes one row, and twice as many blocks fit.
+template <typename T, bool kFrozen>
+__global__ void __launch_bounds__(kMaxThreads, kFrozen && sizeof(T) == 2 ? 2 : 1)
     RmsNormBackwardKernel(const RmsNormBackwardArgs args) {
   AwaitPreviousKernel();
   Floats d_weight[kItems] = {};
@@ -121,7 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
     const int64_t row = index * args.width;
     const auto [x, dy, d_residual, carries, inverse_rms] = next;
-    next.Read(args, index + gridDim.x);
+    if (!kFrozen) next.Read(args, index + gridDim.x);
     float along = 0;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
@@ -138,18 +150,19 @@ __global__ void __launch_bounds__(kMaxThreads)
       dx += x[i].Widen() * -along;
       dx = dx * inverse_rms;
       if (args.d_residual) {
-        dx += carries[i].Lost(d_residual[i].Widen(), args.type);
+        dx += carries[i].template Lost<T>(d_residual[i].Widen());
         dx += d_residual[i].Widen();
       }
       const Packed<T> rounded = Narrow<T>(dx);
       StorePacked(args.gradient, row + Column(i), rounded);
       if (args.carry)
-        Carries::At(args.carry, row + Column(i)) = Carries::Of(dx, rounded.Widen(), args.type);
+        Carries::At(args.carry, row + Column(i)) = Carries::Of<T>(dx, rounded.Widen());
     }
+    if (kFrozen) return;
   }
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (!args.d_weight_parts || Column(i) >= args.width) continue;
+    if (kFrozen || Column(i) >= args.width) continue;
     Store<float>(args.d_weight_parts, int64_t{blockIdx.x} * args.width + Column(i), d_weight[i]);
   }
 }
@@ -169,9 +182,11 @@ int RmsNormBackwardParts(int64_t rows, int width) {
 
 void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream) {
   Dispatch("RmsNormBackward", args.type, [&](auto element) {
-    const int parts = RmsNormBackwardParts(args.rows, args.width);
-    Launch(RmsNormBackwardKernel<decltype(element)>, {parts, NormThreads(args.width)}, stream,
-           args);
+    using T = decltype(element);
+    const bool frozen = !args.d_weight_parts;
+    const auto kernel = frozen ? RmsNormBackwardKernel<T, true> : RmsNormBackwardKernel<T, false>;
+    const int blocks = frozen ? args.rows : RmsNormBackwardParts(args.rows, args.width);
+    Launch(kernel, {blocks, NormThreads(args.width)}, stream, args);
   });
 }
 

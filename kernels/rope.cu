@@ -4,8 +4,9 @@
 namespace ft::kernels {
 namespace {
 
-constexpr int kThreads = 64;
-constexpr int kBackwardBlocksToAMultiprocessor = 10;
+// Threads to a token, with and without QK-norm.
+constexpr int RopeThreads(bool norm) { return norm ? 64 : 128; }
+constexpr int kBackwardBlocksToAMultiprocessor = 16;
 
 // Element i of a head turns with element i + head_dim / 2, so a thread holds a vector of each half.
 struct Halves {
@@ -95,7 +96,8 @@ __device__ Halves ReadAngle(const RopeInputs& in, const Seat& seat, int64_t toke
 }
 
 template <typename T, bool kNorm>
-__global__ void __launch_bounds__(kThreads) RopeKernel(const RopeInputs in, const Heads out) {
+__global__ void __launch_bounds__(RopeThreads(kNorm))
+    RopeKernel(const RopeInputs in, const Heads out) {
   AwaitPreviousKernel();
   const Seat seat(in.head_dim);
   const Halves angle = ReadAngle(in, seat, blockIdx.x);
@@ -113,22 +115,24 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const RopeInputs in, cons
   }
 }
 
-// Sums the block's groups into one part of a norm's weight gradient.
-__device__ void WritePart(const Seat& seat, const Halves* of_thread, float* part) {
-  if (seat.group != 0 || !seat.active) return;
-  Halves sum = {};
-  for (int group = 0; group < seat.groups; ++group)
-    sum += of_thread[group * seat.lanes + threadIdx.x];
-  seat.Write<float>(part, 0, sum);
-}
+// A thread's sum for a norm's weight gradient. Padded, against bank conflicts.
+struct alignas(16) NormSum {
+  Halves value;
+  float spare[4];
+};
 
 template <typename T, bool kNorm>
-__global__ void __launch_bounds__(kThreads, kNorm ? kBackwardBlocksToAMultiprocessor : 1)
+__global__ void __launch_bounds__(RopeThreads(kNorm), kNorm ? kBackwardBlocksToAMultiprocessor : 1)
     RopeBackwardKernel(const RopeInputs in, const RopeGradients out) {
   AwaitPreviousKernel();
   const Seat seat(in.head_dim);
-  Halves d_q_norm = {};
-  Halves d_k_norm = {};
+  // [2 (q, k), threads]. In registers they would leave room for too few threads.
+  extern __shared__ NormSum norm_sums[];
+  const auto sum_of = [](int role, int thread) -> Halves& {
+    return norm_sums[role * blockDim.x + thread].value;
+  };
+  const bool sums = kNorm && out.d_norm_parts;
+  if (sums) sum_of(Head::kQ, threadIdx.x) = sum_of(Head::kK, threadIdx.x) = {};
   for (int64_t token = blockIdx.x; token < in.tokens; token += gridDim.x) {
     for (int first = 0; first < in.q_heads + 2 * in.kv_heads; first += seat.groups) {
       const Head head(in, out.d_heads, seat, token, first + seat.group);
@@ -143,8 +147,7 @@ __global__ void __launch_bounds__(kThreads, kNorm ? kBackwardBlocksToAMultiproce
         const float inverse_rms = InverseRms(seat.HeadDot(x, x), in.head_dim, in.epsilon);
         if (head.turns()) {
           x = x * inverse_rms;
-          if (head.role == Head::kQ) d_q_norm += d * x;
-          if (head.role == Head::kK) d_k_norm += d * x;
+          if (sums) sum_of(head.role, threadIdx.x) += d * x;
           d = d * seat.Read<T>(head.role == Head::kQ ? in.q_norm : in.k_norm, 0) * inverse_rms;
         }
         d += x * (-seat.HeadDot(d, x) / in.head_dim);
@@ -152,14 +155,14 @@ __global__ void __launch_bounds__(kThreads, kNorm ? kBackwardBlocksToAMultiproce
       if (head.role != Head::kNone) seat.Write<T>(out.d_qkv, head.fused, d);
     }
   }
-  if (!kNorm || !out.d_norm_parts) return;
-  __shared__ Halves of_thread[2][kThreads];
-  of_thread[0][threadIdx.x] = d_q_norm;
-  of_thread[1][threadIdx.x] = d_k_norm;
+  if (!sums) return;
   __syncthreads();
-  for (int i = 0; i < 2; ++i) {
-    WritePart(seat, of_thread[i], out.d_norm_parts + (i * gridDim.x + blockIdx.x) * in.head_dim);
-  }
+  // The first group adds up the block's sums for q, and the second those for k.
+  if (seat.group > Head::kK || !seat.active) return;
+  Halves part = {};
+  for (int i = threadIdx.x % seat.lanes; i < blockDim.x; i += seat.lanes)
+    part += sum_of(seat.group, i);
+  seat.Write<float>(out.d_norm_parts, (blockIdx.x * 2 + seat.group) * in.head_dim, part);
 }
 
 }  // namespace
@@ -168,7 +171,7 @@ void Rope(const RopeInputs& in, const Heads& out, Stream stream) {
   Dispatch("Rope", in.type, [&](auto element) {
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeKernel<T, true> : RopeKernel<T, false>;
-    Launch(kernel, {in.tokens, kThreads}, stream, in, out);
+    Launch(kernel, {in.tokens, RopeThreads(in.q_norm)}, stream, in, out);
   });
 }
 
@@ -180,8 +183,11 @@ void RopeBackward(const RopeInputs& in, const RopeGradients& gradients, Stream s
   Dispatch("RopeBackward", in.type, [&](auto element) {
     using T = decltype(element);
     const auto kernel = in.q_norm ? RopeBackwardKernel<T, true> : RopeBackwardKernel<T, false>;
-    const int blocks = gradients.d_norm_parts ? RopeBackwardParts(in.tokens) : in.tokens;
-    Launch(kernel, {blocks, kThreads}, stream, in, gradients);
+    const int threads = RopeThreads(in.q_norm);
+    const Grid grid = gradients.d_norm_parts ? Grid{RopeBackwardParts(in.tokens), threads,
+                                                    2 * threads * sizeof(NormSum)}
+                                             : Grid{in.tokens, threads};
+    Launch(kernel, grid, stream, in, gradients);
   });
 }
 

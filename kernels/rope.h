@@ -34,7 +34,7 @@ void Rope(const RopeInputs& in, const Heads& out, Stream stream);
 struct RopeGradients {
   Heads d_heads;
   void* d_qkv;
-  float* d_norm_parts;  // [2 (q, k), RopeBackwardParts(), head_dim], for SumParts. May be null.
+  float* d_norm_parts;  // [RopeBackwardParts(), 2 (q, k), head_dim], for SumParts. May be null.
 };
 int RopeBackwardParts(int64_t tokens);
 

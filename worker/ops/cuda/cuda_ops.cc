@@ -45,12 +45,12 @@ bool GroupFits(const Tensor& x) {
          x.size(x.stride(-1) == 1 ? -1 : -2) % kVector == 0;
 }
 
-void PutParts(const Tensor& parts, const Sink& sink) {
+void PutParts(const Tensor& parts, const Sink& first, const Sink& second = {}) {
   kernels::SumParts({.parts = Data<float>(parts),
                      .count = static_cast<int>(parts.size(0)),
                      .width = Width(parts),
-                     .out = ArrayOf(sink.tensor),
-                     .accumulate = sink.accumulate},
+                     .first = {ArrayOf(first.tensor), first.accumulate},
+                     .second = {ArrayOf(second.tensor), second.accumulate}},
                     CurrentStream());
 }
 
@@ -188,14 +188,11 @@ Tensor CudaOps::RopeBackward(const RopeInputs& in, const Qkv& gradients, const S
   Tensor d_qkv = at::empty({dq.size(0), in.q_heads + 2 * in.kv_heads, dq.size(2)}, dq.options());
   Tensor parts;
   if (d_q_norm.wanted()) {
-    parts = EmptyBeside(dq, {2, kernels::RopeBackwardParts(dq.size(0)), Width(dq)}, at::kFloat);
+    parts = EmptyBeside(dq, {kernels::RopeBackwardParts(dq.size(0)), 2, Width(dq)}, at::kFloat);
   }
   kernels::RopeBackward(RopeArguments(in, gradients),
                         {HeadsOf(gradients), Data(d_qkv), Data<float>(parts)}, CurrentStream());
-  if (d_q_norm.wanted()) {
-    PutParts(parts[0], d_q_norm);
-    PutParts(parts[1], d_k_norm);
-  }
+  if (d_q_norm.wanted()) PutParts(parts, d_q_norm, d_k_norm);
   return d_qkv;
 }
 
