@@ -4,7 +4,7 @@
 
 namespace ft::kernels {
 
-// One pass with an online softmax scores each row. A second, while the row is still in the cache,
+// One pass with an online softmax scores each row. A second, while the row is still on the chip,
 // replaces it with its gradient.
 struct CrossEntropyArgs {
   Type type;

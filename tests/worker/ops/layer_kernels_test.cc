@@ -63,7 +63,7 @@ TEST_P(KernelTest, ACarryKeepsRoundingFromAddingUp) {
 TEST_P(KernelTest, RopeMatchesInBothDirections) {
   for (const auto& [tokens, q_heads, kv_heads, head_dim] : {std::array{1, 1, 1, 16},
                                                             {77, 9, 3, 64},
-                                                            {2001, 16, 8, 128},
+                                                            {3001, 16, 8, 128},
                                                             {13, 5, 5, 96},
                                                             {9, 2, 1, 256}}) {
     for (const bool norm : {false, true}) {
@@ -140,7 +140,7 @@ TEST_P(KernelTest, EmbeddingBackwardSumsRepeatedTokensAndSkipsPadding) {
 
 TEST_P(KernelTest, CrossEntropyScoresAndDifferentiatesWithAWeightForEachRow) {
   const Tensor loss_scale = at::tensor(1024.0, OnGpu(at::kDouble)).squeeze();
-  for (const auto& [rows, vocab] : {std::pair(64, 3), {203, 517}, {33, 50257}, {9, 151936}}) {
+  for (const auto& [rows, vocab] : {std::pair(64, 3), {9001, 517}, {33, 50257}, {301, 151936}}) {
     SCOPED_TRACE(testing::Message() << rows << " x " << vocab);
     // Coarse logits tie often, and the first of the tied ones must win.
     const Tensor logits = (Random({rows, (vocab + 7) / 8 * 8}) * 3).round_().narrow(1, 0, vocab);
