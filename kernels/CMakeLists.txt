@@ -3,7 +3,7 @@ if(NOT FT_CUDA)
 endif()
 
 ft_library(ft_kernels
-  SOURCES adamw.cu cross_entropy.cu float8.cu noise.cu pack.cu reduce.cu rms_norm.cu rope.cu rows.cu
+  SOURCES adamw.cu cross_entropy.cu float8.cu lora.cu noise.cu pack.cu reduce.cu rms_norm.cu rope.cu rows.cu
           short_attention.cu swiglu.cu
   DEPS wheel::cudart ft_hopper_kernels)
 

@@ -18,5 +18,5 @@ target_compile_options(ft_cudnn_graphs PRIVATE -fvisibility=hidden -fvisibility-
 
 target_sources(ft_ops PRIVATE cuda/attention.cc cuda/cublas.cc cuda/cuda_device.cc
                               cuda/cuda_ops.cc cuda/cudnn_attention.cc
-                              cuda/float8.cc cuda/gemm.cc)
+                              cuda/float8.cc cuda/gemm.cc cuda/lora.cc)
 target_link_libraries(ft_ops PUBLIC ft_cudnn_graphs ft_kernels wheel::torch_cuda)

@@ -71,6 +71,8 @@ void BenchLayers(Ops& ops, const Model& model) {
   Moves("add + RMSNorm" + of, 5.0 * x.nbytes(), [&] { ops.AddRmsNorm(stream, weight, 1e-5); });
   Moves("RMSNorm backward" + of, 5.0 * x.nbytes(),
         [&] { ops.RmsNormBackward(normed, weight, d, stream, {weight}); });
+  Moves("RMSNorm backward, frozen" + of, 5.0 * x.nbytes(),
+        [&] { ops.RmsNormBackward(normed, weight, d, stream, {}); });
 
   const Tensor norm = model.qk_norm ? Half({128}) : Tensor();
   const RopeInputs rope = {Half({model.tokens, model.q_heads + 2 * model.kv_heads, 128}),
@@ -116,28 +118,33 @@ void BenchOptimizer(Ops& ops) {
   Moves("AdamW", 14.0 * kSize, [&] { ops.AdamW(config, record, shard); });
 }
 
-void BenchMatmuls(Ops& ops) {
-  const Tensor x = Half({8192, 4096});
-  const Tensor weight = Half({28672, 4096});
-  const Tensor y = Half({8192, 28672});
-  const double flops = 2.0 * x.size(0) * weight.numel();
-  Computes("matmul", flops, [&] { ops.Matmul(x, weight.t(), {.into = {y}}); });
-  Computes("matmul, added to its output", flops,
-           [&] { ops.Matmul(x, weight.t(), {.into = {y, true}}); });
-  const Quantized x8 = ops.QuantizeRows(x, {}, {});
-  const Quantized weight8 = ops.QuantizeRows(weight, {}, {});
-  Computes("FP8 matmul", flops, [&] { ops.ScaledMatmul(x8, weight8, {.into = {y}}); });
-  Computes("FP8 matmul, added to its output", flops,
-           [&] { ops.ScaledMatmul(x8, weight8, {.into = {y, true}}); });
-  Moves("transpose FP8", 2.0 * weight.numel(), [&] { ops.Transpose(weight8.values); });
+void BenchTranspose(Ops& ops) {
+  const Tensor bytes = ops.QuantizeRows(Half({28672, 4096}), {}, {}).values;
+  Moves("transpose FP8", 2.0 * bytes.nbytes(), [&] { ops.Transpose(bytes); });
+}
 
-  const Tensor half = y.slice(1, 0, 14336);
-  const Tensor low = Half({8192, 16});
-  const Tensor up = Half({14336, 16});
-  const Tensor d_up = Normal({14336, 16}, at::kFloat);
-  Moves("LoRA low B", half.nbytes(), [&] { ops.Matmul(low, up.t(), {.into = {half}}); });
-  Moves("LoRA dy B", half.nbytes(), [&] { ops.Matmul(half, up, {.into = {low}}); });
-  Moves("LoRA dy low", half.nbytes(), [&] { ops.Matmul(half.t(), low, {.into = {d_up}}); });
+// Counts one read of the wide matrix. Copies of it take turns, so that it is not in the cache.
+void BenchLora(Ops& ops, const std::string& layer, int64_t inputs,
+               const std::vector<int64_t>& outputs) {
+  constexpr int64_t kTokens = 8192;
+  constexpr int64_t kRank = 16;
+  std::vector<Adapter> adapters;
+  int64_t width = 0;
+  for (const int64_t count : outputs) {
+    adapters.push_back({width, Half({count, kRank}), {Normal({count, kRank}, at::kFloat)}});
+    width += count;
+  }
+  const Tensor low = Half({kTokens, std::ssize(outputs) * kRank});
+  const Tensor down = Half({low.size(1), inputs});
+  const Tensor d_down = Normal(down.sizes(), at::kFloat);
+  const Tensor x = Half({2, kTokens, inputs});
+  const Tensor dy = Half({2, kTokens, width});
+  int turn = 0;
+  Moves("LoRA x A^T, " + layer, x[0].nbytes(), [&] { ops.Matmul(x[++turn % 2], down.t(), {}); });
+  Moves("LoRA dA, " + layer, x[0].nbytes(),
+        [&] { ops.Matmul(low.t(), x[++turn % 2], {.into = {d_down}}); });
+  Moves("LoRA dy B and dB, " + layer, dy[0].nbytes(),
+        [&] { ops.AdaptersBackward(dy[++turn % 2], low, adapters, 2, {}); });
 }
 
 void BenchAttention(Ops& ops, const std::string& name, const RowBounds& rows,
@@ -187,6 +194,9 @@ int main() {
   BenchLayers(ops, {"8B", 8192, 4096, 14336, 32, 8, 128256, false});
   BenchLayers(ops, {"0.6B", 8192, 1024, 3072, 16, 8, 151936, true});
   BenchOptimizer(ops);
-  BenchMatmuls(ops);
+  BenchTranspose(ops);
+  BenchLora(ops, "q, k and v", 4096, {4096, 1024, 1024});
+  BenchLora(ops, "gate and up", 4096, {14336, 14336});
+  BenchLora(ops, "down", 14336, {4096});
   BenchAttention(ops);
 }

@@ -28,6 +28,8 @@ class CudaOps : public Ops {
   Activated ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) override;
   SwigluGradient ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
                                           const Tensor& row_scale, bool recompute) override;
+  Tensor AdaptersBackward(const Tensor& dy, const Tensor& low, std::span<const Adapter> adapters,
+                          double scale, const Tensor& group_ends) override;
   void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
                       const AdamWShard& matrix, const Tensor& dy, const Tensor& x) override;
   Tensor Pack(const Tensor& weights) override;
