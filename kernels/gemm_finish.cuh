@@ -35,7 +35,7 @@ struct PlainEpilogue {
 
 // Volatile loads keep their order. The compiler would otherwise put off those that read ahead.
 __device__ inline Vector LoadInOrder(const void* from) {
-#ifndef FT_VOL
+#ifdef FT_PLAIN
   return LoadPacked<BFloat16>(from, 0);
 #else
   Vector x;
@@ -56,13 +56,15 @@ __device__ inline Vector LoadInOrder(Shared from) {
   return x;
 }
 
-__device__ inline void PrefetchRow(const BFloat16* start, int columns) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
-}
-
 #ifndef FT_PREFETCH
-#define FT_PREFETCH 1
+#define FT_PREFETCH 3
 #endif
+__device__ inline void PrefetchRow(const BFloat16* start, int columns) {
+  if (FT_PREFETCH == 3)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start));
+  else
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
+}
 
 template <typename L, typename Epilogue>
 class Finisher {
@@ -73,12 +75,14 @@ class Finisher {
   __device__ void Run() const {
     const auto& work = problem_.epilogue.Start();
     TileWalk walk(problem_.tiling);
-    for (Tile tile = walk.Next(); tile.strips > 0; tile = walk.Next()) {
+    for (Tile tile = walk.Next(); tile.strips > 0;) {
+      const Tile next = walk.Next();
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        if (FT_PREFETCH) Prefetch(tile, half);
-        FinishHalf(work, tile, half);
+        if (FT_PREFETCH == 1) Prefetch(tile, half);
+        FinishHalf(work, tile, half, half == 0 ? tile : next);
       }
+      tile = next;
     }
   }
 
@@ -102,7 +106,8 @@ class Finisher {
   }
 
   template <typename Work>
-  __device__ void FinishHalf(const Work& work, const Tile& tile, int half) const {
+  __device__ void FinishHalf(const Work& work, const Tile& tile, int half,
+                             const Tile& later) const {
     const int shift = __ffs(tile.strips / kOutputs * kVectorsOfStrip) - 1;
     const int vector = thread_ & ((1 << shift) - 1);
     const int strip = vector / kVectorsOfStrip * kOutputs;
@@ -133,6 +138,15 @@ class Finisher {
       for (int i = 0; i < kBatch * kOutputs; ++i) {
         const Shared from = Tray::At(strip + i % kOutputs, line + i / kOutputs, chunk);
         outputs[i / kOutputs][i % kOutputs] = LoadInOrder(from);
+      }
+#pragma unroll
+      for (int i = 0; FT_PREFETCH == 3 && i < kBatch; ++i) {
+        const Place place = {later.group, Tray::RowOf(later, half ^ 1, line + i),
+                             later.column + vector * kVector};
+        if (place.row < later.row_end && place.column < problem_.tiling.columns &&
+            vector % 2 == 0) {
+          problem_.epilogue.Prefetch(place, 0);
+        }
       }
       const auto finish = [&](int rows) {
 #pragma unroll

@@ -19,8 +19,13 @@ struct SwigluArrays : GemmSwiglu {
   }
 };
 
+#ifndef FT_SW
+#define FT_SW 3
+#define FT_SB 2
+#endif
 struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
-  static constexpr int kBatch = 4;
+  static constexpr int kFinisherWarps = FT_SW;
+  static constexpr int kBatch = FT_SB;
   static constexpr bool kGated = true;
 
   using Inputs = float;
@@ -32,10 +37,6 @@ struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
   }
 };
 
-#ifndef FT_SW
-#define FT_SW 3
-#define FT_SB 2
-#endif
 // The usual layer has no experts and keeps its activation, and is worth a kernel without branches.
 template <bool kUsual>
 struct SwigluBackward : PlainEpilogue<SwigluBackward<kUsual>>, SwigluArrays {

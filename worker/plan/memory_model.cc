@@ -28,7 +28,7 @@ struct BlockBytes {
 };
 
 BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
-                        Keep keep, int64_t element) {
+                        Keep keep, int64_t element, bool hopper) {
   const hub::ModelConfig& config = layout.config;
   const bool sparse = block.router.exists();
   const int64_t copies = sparse ? config.experts.per_token : 1;
@@ -52,8 +52,8 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
                                                        : 2 * width + hidden / 2;
   const int64_t in_mlp = attention + attention_extra + mlp + mlp_extra + hidden + quantized +
                          (sparse ? hidden * (copies + 2) + width : std::max(width, 2 * hidden));
-  // cuDNN sums dq, and each q head's dk and dv, in fp32.
-  const int64_t sums = (q == kv ? 1 : 3) * q / element * 4;
+  // FlashAttention sums dq in fp32, and has a dk and a dv for each q head.
+  const int64_t sums = hopper ? 0 : q / element * 4 + (q == kv ? 0 : 2 * q);
   const int64_t in_attention = attention + (everything ? hidden : 0) + rotated + 2 * hidden +
                                2 * q + 2 * kv + std::max(sums, q + 2 * kv + hidden);
   const int64_t carry = element == 2 ? config.hidden_size : 0;
@@ -163,7 +163,8 @@ std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
     now.on_host += unit.on_host;
     if (accumulating) now.gradients += unit.closed_gradient;
     if (id == 0 || id == last) continue;
-    blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element);
+    blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element,
+                              machine_.device.hopper);
     now.activations += blocks[id].kept * tokens;
     now.weights += float8_copies(id);
   }

@@ -289,7 +289,7 @@ class Planner {
         workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens &&
         workload_.supervised_share > 0.98;
     return machine_.device.gpu && kernels_fit && simple && room &&
-           costs_.DeviceSeconds(plan) < (steady ? 12 : 2) * costs_.LaunchSeconds(plan);
+           costs_.DeviceOverLaunchTime(plan) < (steady ? 12 : 2);
   }
 
   [[noreturn]] void Refuse() const {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "worker/model/batch.h"
-#include "worker/plan/cost_model.h"
+#include "worker/plan/flops.h"
 #include "worker/train/job.h"
 
 namespace ft::train {

@@ -45,6 +45,11 @@ class Unfused : public Ops {
 // The two take turns, since a card that is busy slows down to stay within its power.
 void Compare(const std::string& name, double flops, const std::function<void(Ops&)>& work) {
   static Unfused* const unfused = new Unfused;
+  if (getenv("ONCE")) {
+    work(Gpu().ops());
+    Gpu().Synchronize();
+    return;
+  }
   const int repeats = std::clamp(static_cast<int>(6e12 / flops), 4, 50);
   std::array<double, 2> seconds = {};
   for (int turn = 0; turn < 10; ++turn) {
@@ -161,7 +166,9 @@ int main(int argc, char**) {
                                      {131072, 768, 2048, true, 0, false, 128}};
   for (const bool float8 : {false, true}) {
     for (const Layer& layer : layers)
-      if (argc == 1 || (layer.swiglu && !layer.forward && layer.rows != 512)) Bench(layer, float8);
+      if (argc == 1 || (argc == 2 && layer.swiglu && layer.rows >= 8192) ||
+          (argc == 3 && layer.swiglu && layer.depth == 1024 && float8))
+        Bench(layer, float8);
   }
   if (argc == 1) {
     BenchWeightGradient(8192, 28672, 4096);

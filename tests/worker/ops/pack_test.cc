@@ -13,7 +13,7 @@ bool SameBits(const Tensor& a, const Tensor& b) {
 // Normal weights, with every pattern of 16 bits among them in runs of similar ones, and some zeros.
 Tensor WeightsWithEveryValue() {
   const Tensor every = at::arange(-32768, 32768, at::kShort).view(at::kBFloat16);
-  Tensor weights = at::cat({at::randn({128 * 1001}, at::kBFloat16) / 50, every});
+  Tensor weights = at::cat({(at::randn({128 * 1001}) / 50).to(at::kBFloat16), every});
   weights.slice(0, 5, 100000, 1000).zero_();
   return weights;
 }
@@ -21,12 +21,11 @@ Tensor WeightsWithEveryValue() {
 RC_GTEST_PROP(Pack, LosesNothingWhateverTheOutliers, (const std::vector<int16_t>& outliers)) {
   Ops plain;
   at::manual_seed(outliers.size());
-  const Tensor weights = at::randn({128 * 64}, at::kBFloat16);
+  const Tensor weights = at::randn({128 * 1024}).to(at::kBFloat16);
   for (size_t i = 0; i < std::min<size_t>(outliers.size(), 3); ++i) {
     weights.view(at::kShort)[static_cast<int64_t>(i) * 333].fill_(outliers[i]);
   }
-  const Tensor packed = plain.Pack(weights);
-  RC_ASSERT(!packed.defined() || SameBits(plain.Unpack(packed, weights.numel()), weights));
+  RC_ASSERT(SameBits(plain.Unpack(plain.Pack(weights), weights.numel()), weights));
 }
 
 TEST(Pack, TakesThreeQuartersOfTheRoomOrElseDeclines) {

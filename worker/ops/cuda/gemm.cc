@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kThin = 256;
 // It also splits sums that are this long, where the output has too few tiles to go round.
 constexpr int64_t kLongSum = 2048;
+// A shorter one is over before the last tile's SwiGLU is.
+constexpr int64_t kSumThatHidesSwiglu = 512;
 
 bool ByRows(const Tensor& x) { return x.stride(-1) == 1; }
 
@@ -76,7 +78,8 @@ bool CudaOps::GemmSuits(const Product& product, bool fuses) const {
   if (!GemmTakes(product)) return false;
   if (product.group_ends.defined()) return true;
   const auto [taken, useful] = kernels::CountRounds(GemmArguments(product));
-  if (fuses || !product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
+  if (!product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
+  if (fuses) return useful >= 0.25 && Width(product.a) >= kSumThatHidesSwiglu;
   if (std::min({product.a.size(0), product.a.size(1), product.b.size(-1)}) < kThin) return false;
   static const bool always = getenv("FT_ALWAYS_GEMM") != nullptr;  // TEMPORARY
   if (always) return true;
