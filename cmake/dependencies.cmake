@@ -26,7 +26,7 @@ set(wheels ${PROJECT_BINARY_DIR}/wheels)
 file(CREATE_LINK ${FT_WHEELS} ${wheels} SYMBOLIC)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH $ORIGIN/../lib $ORIGIN/../wheels/torch/lib $ORIGIN/../wheels/pyarrow
-                        $ORIGIN/../wheels/nvidia/cu13/lib $ORIGIN/../wheels/nvidia/cudnn/lib)
+                        $ORIGIN/../wheels/nvidia/cu13/lib)
 add_link_options(LINKER:--disable-new-dtags)
 
 function(ft_wheel_library target)
@@ -59,6 +59,4 @@ if(FT_CUDA)
                    LIBRARIES torch/lib/libtorch_cuda.so torch/lib/libc10_cuda.so
                              nvidia/cu13/lib/libcublasLt.so.13)
   target_link_libraries(wheel::torch_cuda INTERFACE wheel::torch wheel::cudart)
-  ft_wheel_library(wheel::cudnn INCLUDES ${wheels}/nvidia/cudnn/include ${wheels}/include
-                   LIBRARIES nvidia/cudnn/lib/libcudnn.so.9 nvidia/cu13/lib/libnvrtc.so.13)
 endif()

@@ -98,6 +98,15 @@ __device__ inline void LoadTile(const CUtensorMap& map, Corner at, Shared to, Ba
       : "memory");
 }
 
+// Whole 16-byte chunks, as they are.
+__device__ inline void LoadBytes(const void* from, int bytes, Shared to, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(done.address)
+      : "memory");
+}
+
 // To the same place, and barrier, in both blocks of a cluster of two.
 __device__ inline void LoadTileForPair(const CUtensorMap& map, Corner at, Shared to, Barrier done) {
   asm volatile(

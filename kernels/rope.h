@@ -21,7 +21,7 @@ struct RopeInputs {
   float epsilon;
 };
 
-// Apart and dense, because cuDNN's backward pass is wrong unless q and k lie as their gradients do.
+// Apart and dense, as attention takes them.
 struct Heads {
   void* q;  // [tokens, q_heads, head_dim]
   void* k;  // [tokens, kv_heads, head_dim]

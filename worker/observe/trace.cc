@@ -46,7 +46,7 @@ Part PartOf(const std::string& name) {
                                [&](auto word) { return lower.find(word) != std::string::npos; });
   };
   if (has({"nccl", "gloo", "memcpy htod", "memcpy dtoh"})) return kCommunication;
-  if (has({"cudnn", "flash", "fmha", "attention", "aten::bmm"})) return kAttention;
+  if (has({"flash", "fmha", "attention", "aten::bmm"})) return kAttention;
   return has({"nvjet", "gemm", "cutlass", "cublas", "aten::addmm", "aten::mm"}) ? kMatmul : kOther;
 }
 

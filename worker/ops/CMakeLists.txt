@@ -11,12 +11,7 @@ if(NOT FT_CUDA)
   return()
 endif()
 
-# Hidden, because LibTorch exports its own copy of the frontend's symbols.
-ft_library(ft_cudnn_graphs SOURCES cuda/cudnn_graphs.cc DEPS wheel::cudnn wheel::cudart)
-target_compile_definitions(ft_cudnn_graphs PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
-target_compile_options(ft_cudnn_graphs PRIVATE -fvisibility=hidden -fvisibility-inlines-hidden)
-
 target_sources(ft_ops PRIVATE cuda/attention.cc cuda/cublas.cc cuda/cuda_device.cc
-                              cuda/cuda_ops.cc cuda/cudnn_attention.cc
+                              cuda/cuda_ops.cc
                               cuda/float8.cc cuda/gemm.cc cuda/lora.cc)
-target_link_libraries(ft_ops PUBLIC ft_cudnn_graphs ft_kernels wheel::torch_cuda)
+target_link_libraries(ft_ops PUBLIC ft_kernels wheel::torch_cuda)

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <vector>
 
@@ -110,11 +109,10 @@ struct RowBounds {
   // From 0 to the number of tokens. The last rows may be empty.
   std::vector<int32_t> on_host;
   Tensor on_device;
-  // Upper bounds that seldom change, since attention is planned for them.
+  // An upper bound that is fixed for the job, since it chooses attention's kernels.
   int64_t longest = 0;
-  int64_t most_tokens = 0;
-  // What attention derives from the bounds once, for all layers.
-  mutable std::map<int64_t, Tensor> derived;
+  // What attention derives from the bounds once, for all layers. Their heads must be alike.
+  mutable Tensor schedule;
 };
 
 // Each is a dense [tokens, heads, head_dim].

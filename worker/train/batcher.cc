@@ -181,9 +181,7 @@ model::Batch Batcher::View(const PackedBatch& batch, const Tensor& buffer) const
   };
   return {.rows = {.on_host = batch.bounds,
                    .on_device = buffer.narrow(0, at.bounds, shape.rows + 1),
-                   .longest = job_.workload.longest_with_eval,
-                   .most_tokens = shape.tokens <= most_tokens_ ? most_tokens_
-                                                               : job_.workload.longest_with_eval},
+                   .longest = job_.workload.longest_with_eval},
           .real_rows = std::ssize(batch.rows),
           .ids = by_token(at.ids),
           .positions = by_token(at.positions),

@@ -87,7 +87,7 @@ class Batcher {
   int rank_;
   int64_t micro_batch_tokens_;
   int64_t most_tokens_;
-  // Attention is planned for this many rows, or for twice or four times as many.
+  // A batch has this many rows, or twice or four times as many, so that graphs can be reused.
   int64_t usual_rows_ = 1;
 };
 

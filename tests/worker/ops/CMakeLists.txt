@@ -2,7 +2,7 @@ ft_test(ops_test SOURCES huge_test.cc layer_kernels_test.cc optimizer_test.cc pa
 ft_always_unity(ops_test)
 
 if(FT_CUDA)
-  target_sources(ops_test PRIVATE gemm_test.cc lora_test.cc matmul_kernels_test.cc)
+  target_sources(ops_test PRIVATE attention_test.cc gemm_test.cc lora_test.cc matmul_kernels_test.cc)
   foreach(bench kernel_bench matmul_bench)
     add_executable(${bench} EXCLUDE_FROM_ALL)
     ft_configure(${bench} SOURCES ${bench}.cc DEPS ft_ops)

@@ -32,12 +32,11 @@ inline Tensor Indices(int64_t low, int64_t high, at::IntArrayRef shape) {
   return at::randint(low, high, shape, OnGpu(at::kInt));
 }
 
-// Rows of these lengths, planned for as many tokens as they have and `spare` more.
+// Rows of these lengths, in a job whose longest has `spare` more tokens than any of these.
 inline RowBounds BoundsOf(const std::vector<int32_t>& lengths, int64_t spare = 0) {
   RowBounds rows = {.on_host = {0}, .longest = std::ranges::max(lengths) + spare};
   std::inclusive_scan(lengths.begin(), lengths.end(), std::back_inserter(rows.on_host));
   rows.on_device = at::tensor(at::ArrayRef(rows.on_host), at::kInt).to(Gpu().place());
-  rows.most_tokens = rows.on_host.back() + spare;
   return rows;
 }
 

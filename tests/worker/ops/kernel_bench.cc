@@ -156,13 +156,9 @@ void BenchAttention(Ops& ops, const std::string& name, const RowBounds& rows,
   for (size_t i = 1; i < rows.on_host.size(); ++i) {
     flops += 2 * std::pow(rows.on_host[i] - rows.on_host[i - 1], 2) * q_heads * head_dim;
   }
-  rows.derived.clear();
-  const auto began = std::chrono::steady_clock::now();
+  rows.schedule.reset();
   const Attended attended = ops.Attention(in, rows, 0);
-  ops.AttentionBackward(in, rows, 0, attended, d);
-  const std::chrono::duration<double> planning = std::chrono::steady_clock::now() - began;
-  Computes(fmt::format("{} (planned in {:.2f} s)", name, planning.count()), flops,
-           [&] { ops.Attention(in, rows, 0); });
+  Computes(name, flops, [&] { ops.Attention(in, rows, 0); });
   Computes(name + " backward", 2.5 * flops,
            [&] { ops.AttentionBackward(in, rows, 0, attended, d); });
 }

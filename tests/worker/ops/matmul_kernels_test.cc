@@ -1,7 +1,4 @@
-
-
 #include "tests/worker/ops/kernel_test.h"
-#include "worker/ops/cuda/cuda_ops.h"
 
 namespace ft::ops {
 namespace {
@@ -69,44 +66,6 @@ TEST_P(KernelTest, Float8RoundsAsTheReferenceDoes) {
       const Sink sum = {Normal({rows, 272}, sum_type) * 1000, /*accumulate=*/true};
       const Tensor expected = plain.ScaledMatmul(a, {b.values}, {.into = {Wide(sum.tensor), true}});
       FT_EXPECT_CLOSE(fast().ScaledMatmul(a, {b.values}, {.into = sum}), expected, 0x1p-8);
-    }
-  }
-}
-
-struct AttentionCase {
-  std::vector<int32_t> lengths;
-  int64_t q_heads;
-  int64_t kv_heads;
-  int64_t head_dim;
-  int64_t window;
-  int64_t spare;
-};
-
-TEST_P(KernelTest, AttentionStopsAtRowsAndWindowsOnEveryBackEnd) {
-  if (type() == at::kFloat) return;
-  const std::vector<AttentionCase> cases = {{{300, 1, 129, 0, 17, 640, 0, 0}, 6, 2, 128, 0, 500},
-                                            {{10, 200, 3}, 3, 3, 64, 4, 0},
-                                            {{1, 0}, 4, 2, 32, 0, 70},
-                                            {{24, 1, 0, 15, 32, 16, 17, 0}, 6, 2, 64, 0, 0},
-                                            {{10, 31}, 2, 2, 128, 4, 0},
-                                            {{32, 5}, 3, 1, 32, 0, 0}};
-  // Short rows take our kernel, others cuDNN on Hopper, and FlashAttention where runs must repeat.
-  for (const bool deterministic : {true, false}) {
-    CudaOps ops(deterministic);
-    for (const AttentionCase& each : cases) {
-      SCOPED_TRACE(testing::Message() << "case " << &each - cases.data() << " " << deterministic);
-      const RowBounds rows = BoundsOf(each.lengths, each.spare);
-      const Tensor fused =
-          Random({rows.on_host.back(), each.q_heads + 2 * each.kv_heads, each.head_dim});
-      const Qkv in = HeadsOf(fused, each.kv_heads);
-      const Qkv wide = HeadsOf(Wide(fused), each.kv_heads);
-      const Attended attended = ops.Attention(in, rows, each.window);
-      FT_EXPECT_CLOSE(attended.output, plain.Attention(wide, rows, each.window).output,
-                      Tolerance(1.5));
-      const Tensor d = Random(in.q.sizes());
-      const Qkv got = ops.AttentionBackward(in, rows, each.window, attended, d);
-      const Qkv expected = plain.AttentionBackward(wide, rows, each.window, {}, Wide(d));
-      FT_EXPECT_CLOSE(Joined(got), Joined(expected), Tolerance(1.5));
     }
   }
 }

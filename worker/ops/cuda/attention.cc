@@ -3,16 +3,15 @@
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 
+#include "kernels/packed_attention.h"
 #include "kernels/short_attention.h"
 #include "worker/ops/cuda/cuda_ops.h"
-#include "worker/ops/cuda/cudnn_attention.h"
 #include "worker/ops/cuda/launch.h"
 
 namespace ft::ops {
 namespace {
 
 constexpr int kMaxFlashHeadDim = 256;
-constexpr int kMaxCudnnHeadDim = 128;
 
 // FlashAttention's bound counts the tokens before the query.
 std::optional<int64_t> FlashWindow(int64_t window) {
@@ -38,6 +37,29 @@ void RunShort(const Qkv& in, const RowBounds& rows, int64_t window, const Tensor
                           CurrentStream());
 }
 
+kernels::PackedAttentionArgs PackedArgs(const Qkv& in, const RowBounds& rows, int64_t window,
+                                        const Attended& attended) {
+  const kernels::PackedShape shape = {.tokens = static_cast<int>(in.q.size(0)),
+                                      .rows = static_cast<int>(rows.on_device.size(0) - 1),
+                                      .q_heads = static_cast<int>(in.q.size(1)),
+                                      .kv_heads = static_cast<int>(in.k.size(1)),
+                                      .head_dim = Width(in.q)};
+  if (!rows.schedule.defined()) {
+    rows.schedule = EmptyBeside(in.q, {kernels::PackedScheduleBytes(shape)}, at::kByte);
+    kernels::SchedulePackedAttention(shape, Data<int32_t>(rows.on_device), Data(rows.schedule),
+                                     CurrentStream());
+  }
+  return {.type = TypeOf(in.q),
+          .shape = shape,
+          .window = static_cast<int>(std::min(window, rows.longest)),
+          .schedule = Data(rows.schedule),
+          .q = Data(in.q),
+          .k = Data(in.k),
+          .v = Data(in.v),
+          .output = Data(attended.output),
+          .log_sums = Data<float>(attended.log_sums)};
+}
+
 }  // namespace
 
 CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& rows) const {
@@ -46,15 +68,18 @@ CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& 
     return AttentionKind::kPlain;
   if (rows.longest <= kernels::kMaxShortRow && kernels::ShortAttentionTakes(width))
     return AttentionKind::kShort;
-  // cuDNN's repeatable backward pass needs memory in the square of the row's length.
-  const bool cudnn = hopper_ && !deterministic_ && width <= kMaxCudnnHeadDim;
-  return cudnn ? AttentionKind::kCudnn : AttentionKind::kFlash;
+  return hopper_ && kernels::PackedAttentionTakes(width) ? AttentionKind::kPacked
+                                                         : AttentionKind::kFlash;
 }
 
 Attended CudaOps::Attention(const Qkv& in, const RowBounds& rows, int64_t window) {
   const AttentionKind kind = ChooseAttention(in, rows);
   if (kind == AttentionKind::kPlain) return Ops::Attention(in, rows, window);
-  if (kind == AttentionKind::kCudnn) return cudnn_->Forward(in, rows, window);
+  if (kind == AttentionKind::kPacked) {
+    Attended attended = {EmptyLike(in.q), EmptyBeside(in.q, in.q.sizes().slice(0, 2), at::kFloat)};
+    kernels::PackedAttention(PackedArgs(in, rows, window, attended), CurrentStream());
+    return attended;
+  }
   if (kind == AttentionKind::kShort) {
     Attended attended = {EmptyLike(in.q)};
     RunShort(in, rows, window, attended.output, {});
@@ -73,7 +98,19 @@ Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t win
   if (kind == AttentionKind::kPlain) {
     return Ops::AttentionBackward(in, rows, window, attended, d_output);
   }
-  if (kind == AttentionKind::kCudnn) return cudnn_->Backward(in, rows, window, attended, d_output);
+  if (kind == AttentionKind::kPacked) {
+    const kernels::PackedAttentionArgs args = PackedArgs(in, rows, window, attended);
+    Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
+    const Tensor scratch = EmptyBeside(in.q, {kernels::PackedScratchBytes(args.shape)}, at::kByte);
+    kernels::PackedAttentionBackward(args,
+                                     {.d_output = Data(d_output),
+                                      .dq = Data(gradients.q),
+                                      .dk = Data(gradients.k),
+                                      .dv = Data(gradients.v),
+                                      .scratch = Data(scratch)},
+                                     CurrentStream());
+    return gradients;
+  }
   if (kind == AttentionKind::kShort) {
     Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
     RunShort(in, rows, window, d_output, gradients);

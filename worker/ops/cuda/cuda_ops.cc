@@ -15,7 +15,6 @@
 #include "kernels/rows.h"
 #include "kernels/swiglu.h"
 #include "worker/ops/cuda/cublas.h"
-#include "worker/ops/cuda/cudnn_attention.h"
 #include "worker/ops/cuda/launch.h"
 
 namespace ft::ops {
@@ -80,11 +79,7 @@ kernels::SwigluInputs SwigluArguments(const Tensor& gate_up, const Tensor& row_s
 
 }  // namespace
 
-CudaOps::CudaOps(bool deterministic)
-    : hopper_(IsHopper()),
-      deterministic_(deterministic),
-      cublas_(std::make_unique<Cublas>()),
-      cudnn_(std::make_unique<CudnnAttention>()) {
+CudaOps::CudaOps(bool deterministic) : hopper_(IsHopper()), cublas_(std::make_unique<Cublas>()) {
   // FlashAttention's backward pass reads this switch.
   at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);

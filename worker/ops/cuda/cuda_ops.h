@@ -8,9 +8,8 @@
 namespace ft::ops {
 
 class Cublas;
-class CudnnAttention;
 
-// Our kernels, cuBLAS, and cuDNN or FlashAttention, on the current stream. A shape that a kernel
+// Our kernels, cuBLAS and FlashAttention, on the current stream. A shape that a kernel
 // cannot take goes to the plain op.
 class CudaOps : public Ops {
  public:
@@ -61,7 +60,7 @@ class CudaOps : public Ops {
              const AdamWShard& shard) override;
 
  private:
-  enum class AttentionKind : uint8_t { kPlain, kShort, kFlash, kCudnn };
+  enum class AttentionKind : uint8_t { kPlain, kShort, kPacked, kFlash };
   AttentionKind ChooseAttention(const Qkv& in, const RowBounds& rows) const;
 
   // Whether our matmul kernel can do it, and whether it is also the faster way.
@@ -73,9 +72,7 @@ class CudaOps : public Ops {
   static Tensor Deliver(const Tensor& product, const MatmulOptions& options);
 
   bool hopper_;
-  bool deterministic_;
   std::unique_ptr<Cublas> cublas_;
-  std::unique_ptr<CudnnAttention> cudnn_;
 };
 
 }  // namespace ft::ops
