@@ -116,28 +116,6 @@ __device__ inline void LoadTileForPair(const CUtensorMap& map, Corner at, Shared
       : "memory");
 }
 
-// Into the L2 cache.
-__device__ inline void PrefetchTile(const CUtensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.matrix)
-               : "memory");
-}
-
-__device__ inline void StoreTile(const CUtensorMap& map, Corner at, Shared from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
-      : "memory");
-}
-
-__device__ inline void CommitStores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Until all but this thread's last `kPending` commits have read their shared memory.
-template <int kPending>
-__device__ void AwaitStores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
 // A warp's 16 lines of 64 16-bit elements, laid out as an accumulator is. Word 2 j + i holds line
 // 8 i + lane / 4, columns 8 j + 2 (lane % 4) and the next, as do floats 4 j + 2 i and the next.
 struct Fragment {
