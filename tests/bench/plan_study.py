@@ -77,6 +77,7 @@ JOBS = {
         "8b-quarter", pack=8192, lora_rank=16, job=train(precision="float8")
     ),
     "moe-8k": fixed("moe", 1, 8192),
+    "moe-float8": fixed("moe", 2, 4096, job=train(precision="float8")),
     "moe-lora16-chats": chats("moe", pack=8192, lora_rank=16),
 }
 

@@ -63,7 +63,7 @@ def test_graphs_and_their_filler_change_nothing(trainer, models, longest, keys):
     graphed = trainer.run(spec | {"profile.trace_every_steps": 64})
     folder = artifacts(graphed, "TRACE")[0]
     assert any("GraphLaunch" in call["name"] for call in trace_events(folder, "cuda_runtime"))
-    assert "ft::kernels::AdamWKernel" in (folder / "summary.txt").read_text()
+    assert "AdamWKernel" in (folder / "summary.txt").read_text()
     # A step that is split is never a graph.
     assert_same_curve(graphed, trainer.run(spec | {"train.micro_batch_tokens": longest}))
 
@@ -118,3 +118,38 @@ def test_a_job_that_runs_out_of_memory_goes_on_with_a_smaller_plan(trainer, mode
     assert checkpoint in (10, 20, 30)
     assert resumed.losses == approx(expected.losses[checkpoint:], abs=1e-4)
     assert_same_weights(resumed.output, expected.output, 1e-4)
+
+
+# Wide enough for the fused matmuls and for Hopper's attention.
+WIDE = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128}
+WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 256}
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+@pytest.mark.parametrize("keys", [{}, {"lora": {}}, {"train.recompute": "selective"}], ids=str)
+@pytest.mark.parametrize("name, sizes", [("qwen2", WIDE), ("qwen3_moe", WIDE_EXPERTS)], ids=str)
+def test_verify_passes_where_kernels_are_fused(trainer, models, name, sizes, keys, precision):
+    spec = job(trainer, models.weightless(name, **sizes), token_rows(8, longest=500))
+    spec |= {"init": "random", "train.batch_size": 8, "train.precision": precision}
+    [folder] = artifacts(trainer.run(spec | keys, "--verify"), "REPORT")
+    assert "SwigluBackward<" in (folder / "fast.txt").read_text()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models, precision):
+    model = models.weightless(hidden_size=1024, intermediate_size=8192)
+    spec = job(trainer, model) | {"init": "random", "train.precision": precision}
+    spec |= {"optimizer.learning_rate": 1e-5}
+    fused = trainer.run(spec | {"profile.trace_every_steps": 10})
+    assert "AdamWEpilogue" in (artifacts(fused, "TRACE")[0] / "summary.txt").read_text()
+    # A step that is split keeps whole gradients.
+    assert_same_curve(fused, trainer.run(spec | {"train.micro_batch_tokens": 1}))
+
+
+def test_packed_weights_give_the_resident_losses_exactly(trainer, models):
+    spec = job(trainer, models.weightless("qwen2", **WIDE, num_hidden_layers=6)) | BF16
+    spec |= {"init": "random", "lora": {}, "train.recompute": "full"}
+    spec |= {"train.micro_batch_tokens": 60, "profile.trace_every_steps": 10}
+    streamed = trainer.run(spec | {"sharding.offload": "weights"})
+    assert "UnpackKernel" in (artifacts(streamed, "TRACE")[0] / "summary.txt").read_text()
+    assert streamed.losses == trainer.run(spec | {"sharding.offload": "none"}).losses

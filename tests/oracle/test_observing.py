@@ -50,6 +50,8 @@ def test_a_snapshot_shows_that_each_rank_holds_its_share(trainer, models):
         ("mistral", {"train.precision": "float16"}),
         ("qwen2", {"train.precision": "float8"}),
         ("llama", {"lora": {}, "train.precision": "float8"}),
+        ("qwen3_moe", {"train.precision": "float8"}),
+        ("qwen3_moe", {"lora": {}, "train.precision": "float8"}),
     ],
     ids=str,
 )

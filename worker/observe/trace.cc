@@ -77,7 +77,8 @@ std::string Split(const std::vector<Interval>& work, int64_t steps) {
 }
 
 std::string ShortName(std::string name) {
-  for (const std::string_view noise : {"void ", "(anonymous namespace)::", "at::native::"}) {
+  for (const std::string_view noise : {"void ", "(anonymous namespace)::", "at::native::",
+                                       "ft::kernels::", "gemm::", "(GemmForm)"}) {
     for (size_t at = 0; (at = name.find(noise)) != std::string::npos;) name.erase(at, noise.size());
   }
   return name.substr(0, std::min<size_t>(name.find('('), 90));

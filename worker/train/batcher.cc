@@ -10,8 +10,6 @@
 namespace ft::train {
 namespace {
 
-constexpr int64_t kStepsSampledForRows = 64;
-
 // Where each array starts in a batch's buffer. The first ones filled with -1 come together.
 struct Sections {
   int64_t prediction_of_token, predictors, targets, row_of_prediction;
@@ -59,20 +57,7 @@ Batcher::Batcher(const Job& job, const plan::Plan& plan, ops::Device& device, in
       ranks_(ranks),
       rank_(rank),
       micro_batch_tokens_(plan.micro_batch_tokens),
-      most_tokens_(std::max(plan.micro_batch_tokens, job.workload.longest_item)) {
-  // From the first steps, never from history, so that a resumed run pads as an unbroken one does.
-  data::Schedule schedule = job.MakeSchedule();
-  int64_t most_rows = 1;
-  for (int64_t step = 1; step <= std::min(schedule.steps(), kStepsSampledForRows); ++step) {
-    most_rows = std::max(most_rows, std::ssize(schedule.Step(step).rows));
-  }
-  const int64_t passes = std::max<int64_t>(1, job.workload.most_tokens_in_a_step / most_tokens_);
-  usual_rows_ = CeilDiv(most_rows, passes);
-  if (passes > 1 || job.spec.train().has_batch_tokens()) usual_rows_ += usual_rows_ / 4;
-  if (plan.graphs) {
-    usual_rows_ += CeilDiv(std::max<int64_t>(128, most_tokens_ / 16), job.workload.longest_item);
-  }
-}
+      most_tokens_(std::max(plan.micro_batch_tokens, job.workload.longest_item)) {}
 
 Batcher::Row Batcher::Measure(const RowSet& set, int64_t index) const {
   const std::span<const int32_t> labels = set.source[set.rows[index]].labels;
@@ -100,7 +85,8 @@ BatchShape Batcher::ShapeOf(const std::vector<Row>& rows, bool padded) const {
                 : shape.predictions);
   const int64_t needed =
       std::ssize(rows) + CeilDiv(shape.tokens - real_tokens, job_.workload.longest_item);
-  shape.rows = usual_rows_ * std::bit_ceil<uint64_t>(CeilDiv(needed, usual_rows_));
+  shape.rows = padded ? RoundUp(needed, std::max<int64_t>(64, std::bit_floor<uint64_t>(needed) / 4))
+                      : needed;
   return shape;
 }
 

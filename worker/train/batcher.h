@@ -87,8 +87,6 @@ class Batcher {
   int rank_;
   int64_t micro_batch_tokens_;
   int64_t most_tokens_;
-  // A batch has this many rows, or twice or four times as many, so that graphs can be reused.
-  int64_t usual_rows_ = 1;
 };
 
 }  // namespace ft::train

@@ -50,7 +50,7 @@ void PrepareData(Supervisor& supervisor, const hub::ModelConfig& config, Job& jo
 
 plan::Workload MeasureWorkload(const Job& job) {
   const data::Dataset& dataset = job.dataset;
-  const data::Schedule schedule = job.MakeSchedule();
+  const data::Schedule& schedule = *job.schedule;
   plan::Workload workload = {
       .steps = schedule.steps(),
       .total_tokens = schedule.total_tokens(),
@@ -182,6 +182,7 @@ Job PrepareJob(Supervisor& supervisor) {
   if (task.kind() == v1::JOB_KIND_PREVIEW) return job;
 
   config.vocab_size = job.dataset.vocab_size;
+  job.schedule = std::make_unique<data::Schedule>(job.dataset.train, job.dataset.paired, job.spec);
   job.workload = MeasureWorkload(job);
   FillDataDefaults(job);
   job.device = ops::DescribeDevice(task.device(), task.threads());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "ft/v1/trainer.pb.h"
@@ -31,9 +32,9 @@ struct Job {
 
   data::DataRequest data_request;
   data::Dataset dataset;
+  std::unique_ptr<data::Schedule> schedule;
   plan::Workload workload;
 
-  data::Schedule MakeSchedule() const { return {dataset.train, dataset.paired, spec}; }
   // What each of `ranks` ranks may use, of a device with `free_bytes`.
   plan::Machine MachineWith(int64_t free_bytes, int ranks) const;
 };

@@ -43,7 +43,7 @@ Trainer::Trainer(Supervisor& supervisor, const Job& job, ops::Device& device, we
       engine_(job, PlanAndAnnounce(supervisor, job, device, world, plan_event_), device, world),
       checkpoints_(supervisor, job, engine_, device, world),
       monitor_(supervisor, job, device, engine_.plan().storage.compute_type, world.size()),
-      schedule_(job.MakeSchedule()) {}
+      schedule_(*job.schedule) {}
 
 void Trainer::Start() {
   if (world_.rank() == 0) checkpoints_.CheckSpace(plan_event_.estimated_seconds());

@@ -40,7 +40,7 @@ class Trainer {
   Engine engine_;
   Checkpoints checkpoints_;
   Monitor monitor_;
-  data::Schedule schedule_;
+  data::Schedule& schedule_;
 
   // `tokens`, `seconds` and `loss` are as of this attempt's start.
   Progress progress_;

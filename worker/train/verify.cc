@@ -24,7 +24,7 @@ constexpr float kRandomUpScale = 0.02F;
 // The first step's rows, as many as one pass of the reference can take.
 std::vector<int64_t> FirstRows(const Job& job, int64_t& tokens) {
   std::vector<int64_t> rows;
-  for (const int64_t row : job.MakeSchedule().Step(1).rows) {
+  for (const int64_t row : job.schedule->Step(1).rows) {
     const int64_t length = job.dataset.train.Length(row);
     if (!rows.empty() && tokens + length > (job.device.gpu ? kMostTokensOnGpu : kMostTokensOnCpu))
       break;
