@@ -17,6 +17,8 @@ constexpr int kPatchesAcross = 8;
 constexpr int kPatchesDown = 16;
 constexpr int kTileThreads = kPatchesAcross * kPatchesDown;
 constexpr int kTileRows = kPatchRows * kPatchesDown;
+// As many threads as a warp reads columns, so that each can finish one.
+constexpr int kScanWarps = kVector;
 
 __device__ int64_t PatchRow() {
   return (int64_t{blockIdx.y} * kPatchesDown + threadIdx.x / kPatchesAcross) * kPatchRows;
@@ -95,39 +97,43 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
   }
 }
 
-template <typename T>
-__device__ void LoadPatch(const QuantizeArgs& args, int64_t row, int64_t column,
-                          Packed<T> (&patch)[kPatchRows], float (&factors)[kPatchRows]) {
-#pragma unroll
-  for (int i = 0; i < kPatchRows; ++i) {
-    factors[i] = args.factors && row + i < args.rows ? args.factors[row + i] : 1;
-    patch[i] = row + i < args.rows && column < args.width
-                   ? LoadPacked<T>(args.x, (blockIdx.z * args.rows + row + i) * args.width + column)
-                   : Narrow<T>({});
-  }
+// Not a memset, which could not start early.
+__global__ void ClearScalesKernel(const QuantizeArgs args) {
+  AwaitPreviousKernel();
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < args.groups * args.width) args.scales[i] = kSmallestMagnitude / kFloat8Max;
 }
 
-// Raises each column's scale, which starts as 0. A maximum does not depend on the atomics' order,
-// and floats that are not negative compare as their bits do.
+// Raises each column's scale. A warp takes kPatchRows rows. A maximum does not depend on the
+// atomics' order, and floats that are not negative compare as their bits do.
 template <typename T>
-__global__ void __launch_bounds__(kTileThreads) ColumnScalesKernel(const QuantizeArgs args) {
+__global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const QuantizeArgs args) {
+  __shared__ Floats of_warp[kScanWarps][kWarp];
   AwaitPreviousKernel();
-  const int64_t column = PatchColumn(kVector);
-  Packed<T> patch[kPatchRows];
-  float factors[kPatchRows];
-  LoadPatch(args, PatchRow(), column, patch, factors);
-  float* scales = args.scales + blockIdx.z * args.width + column;
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  // Reading the last row or column again changes no maximum.
+  const int column = min((blockIdx.x * kWarp + lane) * kVector, args.width - kVector);
+  const int64_t first = (int64_t{blockIdx.y} * kScanWarps + warp) * kPatchRows;
+  const float factor = args.factors ? args.factors[min(first + lane, args.rows - 1)] : 1;
+  Floats top = {};
 #pragma unroll
-  for (int j = 0; j < kVector; ++j) {
-    float top = kSmallestMagnitude;
+  for (int i = 0; i < kPatchRows; ++i) {
+    const int64_t row = blockIdx.z * args.rows + min(first + i, args.rows - 1);
+    const Floats x =
+        Load<T>(args.x, row * args.width + column) * __shfl_sync(kWholeWarp, factor, i);
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) top = fmaxf(top, fabsf(patch[i][j] * factors[i]));
-    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, kPatchesAcross));
-    top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2 * kPatchesAcross));
-    if (threadIdx.x % kWarp / kPatchesAcross == j % 4 && column < args.width) {
-      atomicMax(reinterpret_cast<int*>(scales + j), __float_as_int(top / kFloat8Max));
-    }
+    for (int j = 0; j < kVector; ++j) top[j] = fmaxf(top[j], fabsf(x[j]));
   }
+  of_warp[warp][lane] = top;
+  __syncthreads();
+  const int own = blockIdx.x * blockDim.x + threadIdx.x;
+  if (own >= args.width) return;
+  float largest = 0;
+  for (const auto& part : of_warp)
+    largest = fmaxf(largest, part[threadIdx.x / kVector][threadIdx.x % kVector]);
+  atomicMax(reinterpret_cast<int*>(args.scales + blockIdx.z * args.width + own),
+            __float_as_int(largest / kFloat8Max));
 }
 
 template <typename T>
@@ -138,7 +144,12 @@ __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const Quan
   if (row >= args.rows || column >= args.width) return;
   Packed<T> patch[kPatchRows];
   float factors[kPatchRows];
-  LoadPatch(args, row, column, patch, factors);
+#pragma unroll
+  for (int i = 0; i < kPatchRows; ++i) {
+    const int64_t from = min(row + i, args.rows - 1);
+    patch[i] = LoadPacked<T>(args.x, (blockIdx.z * args.rows + from) * args.width + column);
+    factors[i] = row + i >= args.rows ? 0 : args.factors ? args.factors[from] : 1;
+  }
   const int64_t out_row = blockIdx.z * args.width + column;
   const Floats scales = Load<float>(args.scales, out_row);
   const int64_t padded_rows = RoundUp(args.rows, kPatchRows);
@@ -188,10 +199,13 @@ void QuantizeRows(const QuantizeArgs& args, const int32_t* group_ends, Stream st
 }
 
 void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
-  cudaMemsetAsync(args.scales, 0, args.groups * args.width * sizeof(float), stream);
+  Launch(ClearScalesKernel, {dim3(CeilDiv(args.groups * args.width, kMaxThreads)), kMaxThreads},
+         stream, args);
   Dispatch("QuantizeColumns", args.type, [&](auto element) {
     const dim3 grid = TileGrid(args.groups, args.rows, args.width, kVector);
-    Launch(ColumnScalesKernel<decltype(element)>, {grid, kTileThreads}, stream, args);
+    const dim3 scan(CeilDiv(args.width, kWarp * kVector),
+                    CeilDiv(args.rows, kScanWarps * kPatchRows), args.groups);
+    Launch(ColumnScalesKernel<decltype(element)>, {scan, kScanWarps * kWarp}, stream, args);
     Launch(QuantizeColumnsKernel<decltype(element)>, {grid, kTileThreads}, stream, args);
   });
 }

@@ -6,6 +6,9 @@ namespace {
 using namespace gemm;
 
 struct StoreEpilogue : PlainEpilogue<StoreEpilogue> {
+  static constexpr int kFinisherWarps = 3;
+  static constexpr int kBatch = 8;
+
   Operand out;
 
   __device__ void Finish(const Vector* vectors, Inputs, Place at) const {

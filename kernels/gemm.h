@@ -8,8 +8,12 @@
 namespace ft::kernels {
 
 constexpr int kMaxTerms = 3;
-// SwiGLU's width is a multiple of this.
 constexpr int kGemmColumns = 64;
+
+// A shorter sum is over before the last tile's SwiGLU is, and separate kernels are then faster.
+constexpr bool GemmFusesSwiglu(int64_t depth, int64_t width) {
+  return depth >= 512 && depth % kVector == 0 && width % kGemmColumns == 0;
+}
 
 // A matrix, or one for each group. Its pitches make whole 16-byte chunks.
 struct Operand {

@@ -6,13 +6,8 @@ namespace {
 
 using namespace gemm;
 
-#ifndef FT_AW
-#define FT_AW 7
-#define FT_AB 1
-#endif
 struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
-  static constexpr int kFinisherWarps = FT_AW;
-  static constexpr int kBatch = FT_AB;
+  static constexpr bool kNeedsHelp = true;
 
   AdamWArgs args;
   int columns;

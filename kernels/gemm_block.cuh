@@ -76,8 +76,10 @@ struct Stage {
   }
 };
 
-// Halves alternate, so a half's number is also the parity of the barriers.
+// One side's view of the tray.
 struct Tray {
+  int parity = 0;
+
   __device__ static Barrier full() { return {SharedAddress(&BlockMemory().tray_full)}; }
   __device__ static Barrier empty() { return {SharedAddress(&BlockMemory().tray_empty)}; }
 
@@ -90,9 +92,14 @@ struct Tray {
     return tile.row + line / 8 * kRowsOfWarp + half * 8 + line % 8;
   }
 
-  __device__ static void WarpArrives(Barrier barrier) {
+  __device__ void AwaitEmpty() const { empty().Wait(parity ^ 1); }
+  __device__ void AwaitFull() const { full().Wait(parity); }
+
+  // This warp is through with a half.
+  __device__ void Done(Barrier barrier) {
     __syncwarp();
     if (Lane() == 0) barrier.Arrive();
+    parity ^= 1;
   }
 };
 

@@ -16,9 +16,14 @@ struct Place {
 
 template <typename Epilogue>
 struct PlainEpilogue {
-  static constexpr int kFinisherWarps = 3;
-  // A thread works on this many rows at once, so that it waits for memory once for all of them.
-  static constexpr int kBatch = 8;
+  // A lone warp issues an instruction only every few cycles, so arithmetic wants seven of them.
+  // With three, the multipliers can use their widest instruction.
+  static constexpr int kFinisherWarps = 7;
+  // A thread works on this many rows at once, and waits for memory once for all of them.
+  static constexpr int kBatch = 1;
+  // Whether it is so much longer than the product that the multipliers should finish a tile's
+  // second half themselves.
+  static constexpr bool kNeedsHelp = false;
   // Whether it takes the left and right halves of the columns together.
   static constexpr bool kGated = false;
 
@@ -35,16 +40,12 @@ struct PlainEpilogue {
 
 // Volatile loads keep their order. The compiler would otherwise put off those that read ahead.
 __device__ inline Vector LoadInOrder(const void* from) {
-#ifdef FT_PLAIN
-  return LoadPacked<BFloat16>(from, 0);
-#else
   Vector x;
   asm volatile("ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
                : "l"(from)
                : "memory");
   return x;
-#endif
 }
 
 __device__ inline Vector LoadInOrder(Shared from) {
@@ -56,14 +57,8 @@ __device__ inline Vector LoadInOrder(Shared from) {
   return x;
 }
 
-#ifndef FT_PREFETCH
-#define FT_PREFETCH 3
-#endif
 __device__ inline void PrefetchRow(const BFloat16* start, int columns) {
-  if (FT_PREFETCH == 3)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start));
-  else
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
 }
 
 template <typename L, typename Epilogue>
@@ -75,14 +70,14 @@ class Finisher {
   __device__ void Run() const {
     const auto& work = problem_.epilogue.Start();
     TileWalk walk(problem_.tiling);
-    for (Tile tile = walk.Next(); tile.strips > 0;) {
-      const Tile next = walk.Next();
+    Tray tray;
+    for (Tile tile = walk.Next(); tile.strips > 0; tile = walk.Next()) {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        if (FT_PREFETCH == 1) Prefetch(tile, half);
-        FinishHalf(work, tile, half, half == 0 ? tile : next);
+        Prefetch(tile, Epilogue::kNeedsHelp ? 1 - half : half);
+        if (!Epilogue::kNeedsHelp) FinishHalf(work, tile, half, tray);
       }
-      tile = next;
+      if (Epilogue::kNeedsHelp) FinishHalf(work, tile, 0, tray);
     }
   }
 
@@ -106,8 +101,7 @@ class Finisher {
   }
 
   template <typename Work>
-  __device__ void FinishHalf(const Work& work, const Tile& tile, int half,
-                             const Tile& later) const {
+  __device__ void FinishHalf(const Work& work, const Tile& tile, int half, Tray& tray) const {
     const int shift = __ffs(tile.strips / kOutputs * kVectorsOfStrip) - 1;
     const int vector = thread_ & ((1 << shift) - 1);
     const int strip = vector / kVectorsOfStrip * kOutputs;
@@ -127,7 +121,7 @@ class Finisher {
     int row = Tray::RowOf(tile, half, line);
     Inputs ahead = {};
     read(row, ahead);
-    Tray::full().Wait(half);
+    tray.AwaitFull();
 #pragma unroll 1
     while (row < row_end) {
       const Inputs inputs = ahead;
@@ -138,15 +132,6 @@ class Finisher {
       for (int i = 0; i < kBatch * kOutputs; ++i) {
         const Shared from = Tray::At(strip + i % kOutputs, line + i / kOutputs, chunk);
         outputs[i / kOutputs][i % kOutputs] = LoadInOrder(from);
-      }
-#pragma unroll
-      for (int i = 0; FT_PREFETCH == 3 && i < kBatch; ++i) {
-        const Place place = {later.group, Tray::RowOf(later, half ^ 1, line + i),
-                             later.column + vector * kVector};
-        if (place.row < later.row_end && place.column < problem_.tiling.columns &&
-            vector % 2 == 0) {
-          problem_.epilogue.Prefetch(place, 0);
-        }
       }
       const auto finish = [&](int rows) {
 #pragma unroll
@@ -159,11 +144,49 @@ class Finisher {
       row = next_row;
       line += stride;
     }
-    Tray::WarpArrives(Tray::empty());
+    tray.Done(Tray::empty());
   }
 
   const Problem<L, Epilogue>& problem_;
   int thread_;
 };
+
+// A multiplier warp finishes its rows of a tile's second half, of which each thread holds `kWords`.
+template <int kWords, typename L, typename Epilogue, typename Work>
+__device__ void HelpToFinish(const Problem<L, Epilogue>& problem, const Work& work,
+                             const Tile& tile, int warp, const uint32_t* held) {
+  constexpr int kAtOnce = 4;
+  const int row = Tray::RowOf(tile, 1, 8 * warp + Lane() / 4);
+  const auto place = [&](int i) {
+    return Place{tile.group, row, tile.column + (4 * i + Lane() % 4) * kVector};
+  };
+  const auto exists = [&](int i) {
+    return row < tile.row_end && place(i).column < problem.tiling.columns;
+  };
+#pragma unroll
+  for (int first = 0; first < kWords / 4; first += kAtOnce) {
+    typename Epilogue::Inputs inputs[kAtOnce] = {};
+#pragma unroll
+    for (int i = first; i < first + kAtOnce; ++i) {
+      if (exists(i)) inputs[i - first] = problem.epilogue.Read(place(i));
+    }
+#pragma unroll
+    for (int i = first; i < first + kAtOnce; ++i) {
+      // Four lanes each hold a word of four vectors, and swap them so that each has one whole.
+      Vector x = {{held[4 * i], held[4 * i + 1], held[4 * i + 2], held[4 * i + 3]}};
+#pragma unroll
+      for (int swap = 0; swap < 4; ++swap) {
+        const int step = 1 + swap / 2;
+        uint32_t& low = x.words[swap % 2 * (3 - step)];
+        uint32_t& high = (&low)[step];
+        const bool upper = (Lane() & step) != 0;
+        const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? low : high, step);
+        low = upper ? got : low;
+        high = upper ? high : got;
+      }
+      if (exists(i)) work.Finish(&x, inputs[i - first], place(i));
+    }
+  }
+}
 
 }  // namespace ft::kernels::gemm

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/gemm_finish.cuh"
 #include "kernels/gemm_multiply.cuh"
 
 // The persistent kernel, its loader, and its launch.
@@ -48,11 +47,14 @@ __device__ void LoadOperands(const Problem<L, Epilogue>& problem) {
     stage.tile() = tile;
     if (tile.strips == 0) break;
     Origin origin = {0, 0, tile.group};
-    if (tiling.groups_divide_depth) origin = {tiling.depth - tile.depth, walk.end(), walk.end()};
+    if (tiling.groups_divide_depth) {
+      const int stages = max(1, (tile.depth + L::kStageDepth - 1) / L::kStageDepth);
+      origin = {tile.depth - stages * L::kStageDepth, walk.begin(), walk.begin()};
+    }
     do {
       stage.AwaitEmpty();
       LoadStage<L>(problem, problem.product, tile, origin, stage);
-    } while ((origin.depth += L::kStageDepth) < tiling.depth);
+    } while ((origin.depth += L::kStageDepth) < tile.depth);
     for (int i = 0; i < problem.term_count; ++i) {
       const Factors& term = problem.terms[i];
       if (!problem.Touches(term, tile)) continue;
@@ -89,7 +91,7 @@ __global__ void __launch_bounds__(kThreads<Epilogue>, 1)
 
   // Of the registers that the block starts with, the multipliers take what they need.
   constexpr int kRegisters = 65536 / kThreads<Epilogue> / 8 * 8;
-  constexpr int kOfMultiplier = L::kFloat8 ? 200 : 184;
+  constexpr int kOfMultiplier = 184;
   constexpr int kOthers = kThreads<Epilogue> / kWarp - kMultiplierWarps;
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < kMultiplierWarps) {
@@ -112,9 +114,8 @@ Factors FactorsOf(const GemmArgs& args, const GemmTerm& term) {
         x.data,       crosswise ? term.depth : size, crosswise ? size : term.depth, x.pitch, count,
         x.group_pitch};
     if (L::kLeftCrosswise && args.group_ends) {
-      // Matrix i of this map is the `depth` lines before line i. A group is read from the one that
-      // ends with it, so that what follows reads as zeros.
-      matrices.data = static_cast<const BFloat16*>(x.data) - term.depth * x.pitch;
+      // Matrix i of this map starts at line i. A group is read from its own, starting early enough
+      // that its last stage ends with it. What comes before a matrix reads as zeros.
       matrices.count = term.depth + 1;
       matrices.matrix_pitch = x.pitch;
     }

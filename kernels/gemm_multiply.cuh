@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/gemm_block.cuh"
+#include "kernels/gemm_finish.cuh"
 
 // The multipliers: two warpgroups, each with half of a tile's rows. A thread's sum 4 j + 2 i is in
 // its warp's row 8 i + lane / 4 and column 8 j + 2 (lane % 4), and the next sum is beside it.
@@ -82,39 +82,41 @@ class Multiplier {
       : problem_(problem), warp_(warp) {}
 
   __device__ void Run() {
+    const auto& work = problem_.epilogue.Start();
     while (true) {
       stage_.AwaitFull();
       const Tile& next = stage_.tile();
-      const Tile tile = {Uniform(next.group),  Uniform(next.row),    0,
+      const Tile tile = {Uniform(next.group),  Uniform(next.row),    Uniform(next.row_end),
                          Uniform(next.column), Uniform(next.strips), Uniform(next.depth)};
       if (tile.strips == 0) break;
-      tile.strips == kStrips ? MultiplyTile<kSums>(tile) : MultiplyTile<kSums / 2>(tile);
-      holds_ = true;
+      tile.strips == kStrips ? MultiplyTile<kSums>(tile, work)
+                             : MultiplyTile<kSums / 2>(tile, work);
     }
-    if (holds_) HandOver(1);
+    if (holds_) HandOver();
   }
 
  private:
-  template <int kCount>
-  __device__ void MultiplyTile(const Tile& tile) {
-    Scales scales;
-    if (L::kFloat8) scales.Read(problem_, tile, warp_);
+  template <int kCount, typename Work>
+  __device__ void MultiplyTile(const Tile& tile, const Work& work) {
     float sums[kCount] = {};
     Pin(sums);
     int depth = 0;
-    do {
+    const auto multiply_stage = [&] {
       stage_.AwaitFull();
       BeginMultiplies();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        Step<L>(sums, step);
-      }
+      for (int step = 0; step < kSteps; ++step) Step<L>(sums, step);
       CommitMultiplies();
       EndStage(depth > 0);
       depth += L::kStageDepth;
-      // By now the finishers should be through with the last tile's first half.
-      if (holds_ && 2 * depth >= tile.depth) HandOver(1);
-    } while (depth < tile.depth);
+    };
+    do multiply_stage();
+    while (2 * depth < tile.depth);
+    // By now the finishers should be through with the last tile's first half.
+    if (holds_) HandOver();
+    Scales scales;
+    if (L::kFloat8) scales.Read(problem_, tile, warp_);
+    while (depth < tile.depth) multiply_stage();
     if (L::kFloat8) {
       AwaitMultiplies<0>();
       Pin(sums);
@@ -127,8 +129,13 @@ class Multiplier {
     stage_.ReleasePrevious(problem_.tiling.blocks);
     if (problem_.bias) AddBias(sums, tile);
     Hold(sums, 0);
-    HandOver(0);
+    HandOver();
     Hold(sums, 1);
+    if constexpr (Epilogue::kNeedsHelp) {
+      HelpToFinish<kCount / 4>(problem_, work, tile, warp_, held_);
+    } else {
+      holds_ = true;
+    }
   }
 
   template <typename Operands, int kCount>
@@ -183,14 +190,16 @@ class Multiplier {
   template <int kCount>
   __device__ void Hold(const float (&sums)[kCount], int half) {
 #pragma unroll
-    for (int j = 0; j < kCount / 4; ++j) {
-      const auto pair = __floats2bfloat162_rn(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
+    for (int j = 0; j < kSums / 4; ++j) {
+      // A narrow tile fills them all too, so that no old value has to be kept.
+      const int i = 4 * j % kCount + 2 * half;
+      const auto pair = __floats2bfloat162_rn(sums[i], sums[i + 1]);
       held_[j] = *reinterpret_cast<const uint32_t*>(&pair);
     }
   }
 
-  __device__ void HandOver(int half) {
-    Tray::empty().Wait(half ^ 1);
+  __device__ void HandOver() {
+    tray_.AwaitEmpty();
 #pragma unroll
     for (int j = 0; j < kSums / 4; j += 4) {
       const Shared to = Tray::At(j / 8, 8 * warp_ + Lane() % 8, j % 8 + Lane() / 8);
@@ -198,13 +207,13 @@ class Multiplier {
                    "r"(held_[j]), "r"(held_[j + 1]), "r"(held_[j + 2]), "r"(held_[j + 3])
                    : "memory");
     }
-    Tray::WarpArrives(Tray::full());
-    holds_ = false;
+    tray_.Done(Tray::full());
   }
 
   const Problem<L, Epilogue>& problem_;
   int warp_;
   Stage stage_;
+  Tray tray_;
   // The tray has room for half of a tile. The other half waits here.
   uint32_t held_[kSums / 4] = {};
   bool holds_ = false;

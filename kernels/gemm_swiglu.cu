@@ -19,13 +19,7 @@ struct SwigluArrays : GemmSwiglu {
   }
 };
 
-#ifndef FT_SW
-#define FT_SW 3
-#define FT_SB 2
-#endif
 struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
-  static constexpr int kFinisherWarps = FT_SW;
-  static constexpr int kBatch = FT_SB;
   static constexpr bool kGated = true;
 
   using Inputs = float;
@@ -37,31 +31,26 @@ struct SwigluForward : PlainEpilogue<SwigluForward>, SwigluArrays {
   }
 };
 
-// The usual layer has no experts and keeps its activation, and is worth a kernel without branches.
-template <bool kUsual>
-struct SwigluBackward : PlainEpilogue<SwigluBackward<kUsual>>, SwigluArrays {
-  static constexpr int kFinisherWarps = FT_SW;
-  static constexpr int kBatch = FT_SB;
-
+struct SwigluBackward : PlainEpilogue<SwigluBackward>, SwigluArrays {
   struct Inputs {
     Vector gate;
     Vector up;
     float scale;
   };
   __device__ Inputs Read(Place at) const {
-    return {LoadInOrder(Input(0, at)), LoadInOrder(Input(1, at)), kUsual ? 1 : ScaleAt(at)};
+    return {LoadInOrder(Input(0, at)), LoadInOrder(Input(1, at)), ScaleAt(at)};
   }
   __device__ void Prefetch(Place at, int columns) const {
     for (int part = 0; part < 2; ++part) PrefetchRow(Input(part, at), columns);
   }
 
   __device__ void Finish(const Vector* outputs, const Inputs& in, Place at) const {
-    const float scale = kUsual ? 1 : in.scale;
+    const float scale = in.scale;
     const Floats d = outputs[0].Widen();
     const Gated gated(in.gate.Widen(), in.up.Widen());
     Store<BFloat16>(Input(0, at), 0, d * scale * gated.slope_of_gate);
     Store<BFloat16>(Input(1, at), 0, d * scale * gated.slope_of_up);
-    if (kUsual) return;
+
     if (activation) Activate(gated.value * scale, at);
     if (!row_scale) return;
     // Eight lanes hold a strip's row. The rest of the warp may have no work.
@@ -80,12 +69,8 @@ void GemmAndSwiglu(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream
 }
 
 void GemmAndSwigluBackward(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream) {
-  const auto launch = [&](auto epilogue) {
-    LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
-  };
-  const SwigluArrays arrays = {swiglu, args.product.columns};
-  swiglu.activation || swiglu.row_scale ? launch(SwigluBackward<false>{{}, arrays})
-                                        : launch(SwigluBackward<true>{{}, arrays});
+  const SwigluBackward epilogue = {{}, {swiglu, args.product.columns}};
+  LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
 }
 
 }  // namespace ft::kernels

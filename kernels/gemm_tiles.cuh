@@ -102,7 +102,7 @@ class TileWalk {
   }
 
   // Of the last tile's group.
-  __device__ int end() const { return end_; }
+  __device__ int begin() const { return begin_; }
 
  private:
   __device__ int first_row() const { return tiling_.groups_divide_depth ? 0 : begin_; }

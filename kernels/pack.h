@@ -25,6 +25,7 @@ struct PackedLayout {
   int64_t most_exceptions = size / 256;
 
   constexpr int64_t Bytes(int64_t count) const { return exceptions + 8 * count; }
+  constexpr int64_t MostBytes() const { return Bytes(most_exceptions); }
 };
 
 // `packed` has room for the most exceptions. Adds their number, however large, to `exceptions`.

@@ -46,7 +46,7 @@ def parse_options() -> argparse.Namespace:
     add("--precision", default="bfloat16", help="such as bfloat16,float8; none runs only the peers")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="changes the job")
     add("--steps", type=int, default=0, help="how many steps to time")
-    add("--chats", default="", help="chat rows to use, as `ftctl preview --json` prints them")
+    add("--chats", default="", help="rows from `ftctl preview --json`, for all but core")
     add("--match-memory", action="store_true", help="limit memory to 1.1 times the tuned peer's")
     add("--standalone", action="store_true", help="run ft-trainer without the service")
     add("--keep", type=Path, metavar="DIR", help="keep the jobs, events and traces here")

@@ -64,7 +64,7 @@ def load_workloads(names: list[str], steps: int = 0, chats: str = "") -> list[Wo
     """By their own names or their groups'."""
     table = read_table()
     known = [
-        Workload(name, config=table["models"][keys.pop("model")], chats=chats, **keys)
+        Workload(name, config=table["models"][keys.pop("model")], **keys)
         for name, keys in table["workloads"].items()
     ]
     chosen = []
@@ -73,7 +73,11 @@ def load_workloads(names: list[str], steps: int = 0, chats: str = "") -> list[Wo
         if not matches:
             listed = "".join(f"\n  {work.group:8}{work.name}" for work in known)
             raise SystemExit(f"no group or workload {name!r}; there are:{listed}")
-        chosen += [replace(work, steps=steps or work.steps) for work in matches]
+        chosen += [
+            # The core workloads have targets and recorded figures, which hold for their own rows.
+            replace(work, steps=steps or work.steps, chats="" if work.group == "core" else chats)
+            for work in matches
+        ]
     return chosen
 
 

@@ -132,24 +132,38 @@ def test_verify_passes_where_kernels_are_fused(trainer, models, name, sizes, key
     spec = job(trainer, models.weightless(name, **sizes), token_rows(8, longest=500))
     spec |= {"init": "random", "train.batch_size": 8, "train.precision": precision}
     [folder] = artifacts(trainer.run(spec | keys, "--verify"), "REPORT")
-    assert "SwigluBackward<" in (folder / "fast.txt").read_text()
+    assert ", SwigluBackward>" in (folder / "fast.txt").read_text()
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
-def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models, precision):
-    model = models.weightless(hidden_size=1024, intermediate_size=8192)
-    spec = job(trainer, model) | {"init": "random", "train.precision": precision}
+def kernel_names(run):
+    return " ".join(k["name"] for k in trace_events(artifacts(run, "TRACE")[0], "kernel"))
+
+
+# So much wider than a step is long that its gradients are kept as factors.
+VERY_WIDE = {"hidden_size": 2048, "intermediate_size": 16384, "initializer_range": 0.02}
+
+
+def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models):
+    spec = job(trainer, models.weightless(**VERY_WIDE)) | BF16 | {"init": "random", "export": False}
     spec |= {"optimizer.learning_rate": 1e-5}
     fused = trainer.run(spec | {"profile.trace_every_steps": 10})
-    assert "AdamWEpilogue" in (artifacts(fused, "TRACE")[0] / "summary.txt").read_text()
+    assert "AdamWEpilogue" in kernel_names(fused)
     # A step that is split keeps whole gradients.
     assert_same_curve(fused, trainer.run(spec | {"train.micro_batch_tokens": 1}))
 
 
+def test_verify_passes_on_factored_gradients_in_float8(trainer, models):
+    spec = job(trainer, models.weightless(**VERY_WIDE)) | {"init": "random"}
+    [folder] = artifacts(trainer.run(spec | {"train.precision": "float8"}, "--verify"), "REPORT")
+    # Whole gradients would need the weights quantised by columns too.
+    assert "TransposeBytes" in (table := (folder / "fast.txt").read_text())
+    assert "QuantizeColumns" not in table
+
+
 def test_packed_weights_give_the_resident_losses_exactly(trainer, models):
-    spec = job(trainer, models.weightless("qwen2", **WIDE, num_hidden_layers=6)) | BF16
+    spec = job(trainer, models.weightless("qwen2", **VERY_WIDE, num_hidden_layers=4)) | BF16
     spec |= {"init": "random", "lora": {}, "train.recompute": "full"}
     spec |= {"train.micro_batch_tokens": 60, "profile.trace_every_steps": 10}
     streamed = trainer.run(spec | {"sharding.offload": "weights"})
-    assert "UnpackKernel" in (artifacts(streamed, "TRACE")[0] / "summary.txt").read_text()
+    assert "UnpackKernel" in kernel_names(streamed)
     assert streamed.losses == trainer.run(spec | {"sharding.offload": "none"}).losses

@@ -46,7 +46,8 @@ struct UnitView {
 
   // Unwanted for a slot that does not train, or whose gradient is kept as factors.
   ops::Sink Gradient(const Slot& slot) const {
-    if (slot.kind != weights::kTrained || !gradient.sink.wanted() || slot.offset < gradient.first) {
+    if (slot.kind != weights::kTrained || !gradient.sink.wanted() ||
+        slot.offset < gradient.factors_end) {
       return {};
     }
     return {View(gradient.sink.tensor, slot, gradient.first), gradient.sink.accumulate};

@@ -180,7 +180,7 @@ class Ops {
   // bf16 weights as the bytes that kernels/pack.h describes, or undefined if they have too many
   // exceptions. Blocks the host.
   virtual Tensor Pack(const Tensor& weights);
-  virtual Tensor Unpack(const Tensor& packed, int64_t size);
+  virtual void Unpack(const Tensor& packed, const Tensor& weights);
 
   virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon);
   // The input's gradient plus `d_residual.sum`, if that is defined. May overwrite `d_output`.

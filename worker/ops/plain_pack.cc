@@ -1,6 +1,5 @@
 // The packing of kernels/pack.h, as loops on the host.
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -13,7 +12,7 @@ namespace ft::ops {
 Tensor Ops::Pack(const Tensor& weights) {
   const kernels::PackedLayout layout = {weights.numel()};
   const Tensor source = weights.cpu();
-  const Tensor packed = at::zeros({layout.Bytes(layout.most_exceptions)}, at::kByte);
+  const Tensor packed = at::zeros({layout.MostBytes()}, at::kByte);
   const std::span bits(static_cast<const uint16_t*>(source.const_data_ptr()), layout.size);
   auto* out = packed.data_ptr<uint8_t>();
   auto* exceptions = reinterpret_cast<int64_t*>(out + layout.exceptions);
@@ -34,12 +33,13 @@ Tensor Ops::Pack(const Tensor& weights) {
   return packed.narrow(0, 0, layout.Bytes(count)).to(weights.device());
 }
 
-Tensor Ops::Unpack(const Tensor& packed, int64_t size) {
+void Ops::Unpack(const Tensor& packed, const Tensor& weights) {
+  const int64_t size = weights.numel();
   const kernels::PackedLayout layout = {size};
   const Tensor source = packed.cpu();
-  const Tensor weights = at::empty({size}, at::kBFloat16);
+  const Tensor target = weights.cpu();
   const auto* in = source.const_data_ptr<uint8_t>();
-  auto* bits = static_cast<uint16_t*>(weights.data_ptr());
+  auto* bits = static_cast<uint16_t*>(target.data_ptr());
   for (int64_t i = 0; i < size; ++i) {
     const int code = in[layout.codes + i / 2] >> (i % 2 * 4) & 0xF;
     const int exponent = in[layout.top_exponents + i / kernels::kPackGroup] - code;
@@ -49,7 +49,7 @@ Tensor Ops::Unpack(const Tensor& packed, int64_t size) {
     const int64_t exception = *reinterpret_cast<const int64_t*>(in + at);
     bits[exception >> 16] = exception & 0xFFFF;
   }
-  return weights.to(packed.device());
+  weights.copy_(target);
 }
 
 }  // namespace ft::ops

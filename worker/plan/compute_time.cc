@@ -10,8 +10,10 @@ namespace ft::plan {
 namespace {
 
 // The shares of the maker's rates that real steps reach.
-constexpr double kMatmulShare = 0.71;
+constexpr double kMatmulShare = 0.69;
+
 constexpr double kAttentionShare = 0.45;
+constexpr double kFloat32AttentionShare = 0.15;
 constexpr double kMemoryShare = 0.80;
 constexpr double kFloat8Gain = 1.8;
 // A Gram matrix is too small to fill the device.
@@ -21,7 +23,7 @@ constexpr double kShortRow = 300;
 // The share of AdamW's time that a matmul in the same kernel cannot hide.
 constexpr double kUnhiddenUpdate = 0.75;
 // What starting and ending a kernel costs.
-constexpr double kSecondsOfKernel = 3e-6;
+constexpr double kSecondsOfKernel = 4e-6;
 
 class KernelTimer {
  public:
@@ -35,7 +37,11 @@ class KernelTimer {
         accumulating_(accumulating),
         element_(c10::elementSize(storage_.compute_type)),
         fuses_(device.hopper && storage_.compute_type == c10::kBFloat16),
-        peak_(element_ == 4 ? device.float32_flops : device.half_flops),
+        matmul_rate_((element_ == 4 ? device.float32_flops : device.half_flops) * kMatmulShare),
+        // The softmax costs the same for a narrow head as for a wide one.
+        attention_rate_(element_ == 4 ? device.float32_flops * kFloat32AttentionShare
+                                      : device.half_flops * kAttentionShare *
+                                            std::pow(config_.head_dim / 128.0, 0.4)),
         memory_rate_(device.memory_bytes_per_second * kMemoryShare) {}
 
   void AddBlock(const model::BlockLayout& block, model::Keep keep, weights::UnitId unit) {
@@ -47,12 +53,14 @@ class KernelTimer {
     const double row = workload_.typical_row;
     const double attention = 4.0 * config_.heads * config_.head_dim *
                              AttendedPairs(row + kShortRow, block.window) * tokens_ /
-                             (row + kShortRow) / (peak_ * kAttentionShare);
+                             (row + kShortRow) / attention_rate_;
     const double routing = sparse ? 2.5 * copies * hidden : 0;
     double forward = 8 * hidden + 3 * width + 2 * heads + 0.8 * attention + routing;
     double backward = 9 * hidden + 5 * width + 4 * heads + 2.2 * attention + routing;
-    forward += Launching(sparse ? 35 : 8);
-    backward += Launching(sparse ? 45 : 16);
+    // Attention in fp32 is a loop over bands of queries.
+    const double bands = element_ == 4 ? tokens_ / std::min(row, 128.0) : 0;
+    forward += Launching((sparse ? 35 : 8) + 8 * bands);
+    backward += Launching((sparse ? 45 : 16) + 18 * bands);
     for (const model::LinearLayout* linear : block.linears()) {
       forward += Forward(*linear);
       backward += Backward(*linear);
@@ -113,14 +121,13 @@ class KernelTimer {
   }
 
   double Multiplying(const model::Slot& slot, double tokens) const {
-    return std::max(2 * ActiveWeights(slot, config_) * tokens / (peak_ * kMatmulShare),
-                    Moving(slot.size()));
+    return std::max(2 * ActiveWeights(slot, config_) * tokens / matmul_rate_, Moving(slot.size()));
   }
 
   // A matrix's Gram matrices, and then its product with the update.
   double Factoring(const model::Slot& slot) {
-    const double grams = 2 * tokens_ * tokens_ * (slot.shape[0] + slot.shape[1]) /
-                         (peak_ * kMatmulShare * kGramShare);
+    const double grams =
+        2 * tokens_ * tokens_ * (slot.shape[0] + slot.shape[1]) / (matmul_rate_ * kGramShare);
     const double product = Multiplying(slot, tokens_);
     const double update = Updating(slot.size());
     time_.update +=
@@ -173,7 +180,8 @@ class KernelTimer {
   bool accumulating_;
   double element_;
   bool fuses_;
-  double peak_;
+  double matmul_rate_;
+  double attention_rate_;
   double memory_rate_;
   // The embedding takes next to nothing.
   ComputeTime time_ = {.forward = {0}, .backward = {0}};

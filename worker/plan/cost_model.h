@@ -26,8 +26,11 @@ class CostModel {
   // The most that one rank gets of a step.
   int64_t rank_tokens() const { return rank_tokens_; }
 
-  // While each unit runs backward, and at the fullest of those moments.
-  std::vector<MemoryEstimate> MemoryByUnit(const Plan& plan) const;
+  // In a micro-batch, filler included.
+  int64_t MostTokens(const Plan& plan) const;
+  int64_t MostPredictions(const Plan& plan) const;
+
+  // At the fullest moment of a step.
   MemoryEstimate Memory(const Plan& plan) const;
   // What the largest block that is not resident takes when it is whole.
   int64_t FetchedBlockBytes(const weights::StoragePlan& storage) const;

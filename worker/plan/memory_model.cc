@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/gemm.h"
 #include "kernels/pack.h"
 #include "worker/plan/cost_model.h"
 
@@ -12,7 +13,10 @@ using model::Keep;
 using weights::UnitId;
 
 // cuBLAS's workspace, the RoPE table's start, the batch, and the allocator's rounding.
-constexpr int64_t kSmallThings = 48 << 20;
+constexpr int64_t kWorkspaceBytes = 32 << 20;
+constexpr int64_t kSmallThings = kWorkspaceBytes + (16 << 20);
+// The allocator may hand out a block that is a little larger than was asked for.
+constexpr int64_t kBytesToASpareOne = 200;
 // On a CPU the process's own code and libraries count too.
 constexpr int64_t kProcessBytes = 450 << 20;
 
@@ -27,8 +31,17 @@ struct BlockBytes {
   int64_t factors = 0;
 };
 
+bool FusesSwiglu(const model::ModelLayout& layout, const model::BlockLayout& block, bool hopper,
+                 c10::ScalarType type) {
+  const bool terms_fit = !layout.adapter || (layout.adapter->dropout == 0 &&
+                                             layout.adapter->rank % kernels::kVector == 0);
+  return hopper && type == c10::kBFloat16 && terms_fit &&
+         kernels::GemmFusesSwiglu(block.down.outputs(), block.down.inputs());
+}
+
 BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
-                        Keep keep, int64_t element, bool hopper) {
+                        Keep keep, c10::ScalarType type, bool hopper) {
+  const int64_t element = Bytes(type);
   const hub::ModelConfig& config = layout.config;
   const bool sparse = block.router.exists();
   const int64_t copies = sparse ? config.experts.per_token : 1;
@@ -50,8 +63,12 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
   const int64_t quantized = !layout.float8             ? 0
                             : sparse || layout.adapter ? std::max(width, copies * hidden / 2)
                                                        : 2 * width + hidden / 2;
-  const int64_t in_mlp = attention + attention_extra + mlp + mlp_extra + hidden + quantized +
-                         (sparse ? hidden * (copies + 2) + width : std::max(width, 2 * hidden));
+  // A fused backward pass has no such gradient, but may make the activation again in its place.
+  const int64_t d_activation =
+      FusesSwiglu(layout, block, hopper, type) && keep != Keep::kCostly ? 0 : width;
+  const int64_t in_mlp =
+      attention + attention_extra + mlp + mlp_extra + hidden + quantized +
+      (sparse ? hidden * (copies + 2) + d_activation : std::max(d_activation, 2 * hidden));
   // FlashAttention sums dq in fp32, and has a dk and a dv for each q head.
   const int64_t sums = hopper ? 0 : q / element * 4 + (q == kv ? 0 : 2 * q);
   const int64_t in_attention = attention + (everything ? hidden : 0) + rotated + 2 * hidden +
@@ -88,7 +105,7 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
     int64_t whole = shard * place.shards;
     if (storage.Packs(unit, kind)) {
       const kernels::PackedLayout packed = {whole / Bytes(storage.compute_type)};
-      bytes.unpacked = std::exchange(whole, packed.Bytes(packed.most_exceptions));
+      bytes.unpacked = std::exchange(whole, packed.MostBytes());
     }
     const int ranks = storage.ranks_after_forward;
     bytes.fetched += whole;
@@ -120,10 +137,168 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
 int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout& block) {
   const int64_t size = block.gate_up.weight.size();
   if (block.router.exists() && !layout.adapter) return 2 * size;
-  return layout.float8 ? size : 0;
+  // The partial sums of LoRA's backward pass.
+  const int64_t parts =
+      layout.adapter ? std::min<int64_t>(layout.adapter->rank, 32) * block.gate_up.outputs() * 64
+                     : 0;
+  return std::max(parts, layout.float8 ? size : 0);
 }
 
+// Starts with what is alive at the end of a forward pass, and follows the backward pass.
+class StepWalk {
+ public:
+  StepWalk(const model::ModelLayout& layout, const Workload& workload,
+           const ops::DeviceInfo& device, const Plan& plan, int64_t tokens, bool accumulating)
+      : layout_(layout),
+        workload_(workload),
+        plan_(plan),
+        storage_(plan.storage),
+        tokens_(tokens),
+        accumulating_(accumulating),
+        element_(Bytes(storage_.compute_type)),
+        hidden_(layout.config.hidden_size * element_ * tokens),
+        last_(layout.last_unit()),
+        hopper_(device.hopper),
+        blocks_(last_ + 1) {
+    small_things_ = (device.gpu ? kSmallThings : kProcessBytes) +
+                    (storage_.multiplies_beside ? kWorkspaceBytes : 0) +
+                    workload.longest_with_eval * layout.config.head_dim * 4;
+    now_.activations = small_things_;
+    int64_t unpacked = 0;
+    for (UnitId id = 0; id <= last_; ++id) {
+      const UnitBytes& unit = units_.emplace_back(BytesOfUnit(layout, storage_, id, accumulating));
+      now_.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);
+      now_.optimizer += unit.optimizer;
+      now_.on_host += unit.on_host;
+      if (accumulating) now_.gradients += unit.closed_gradient;
+      if (id == 0 || id == last_) continue;
+      blocks_[id] = BytesOfBlock(layout, layout.blocks[id - 1], plan.keep[id - 1],
+                                 storage_.compute_type, hopper_);
+      now_.activations += blocks_[id].kept * tokens;
+      now_.weights += Float8Copies(id);
+      fetched_block_ = std::max(fetched_block_, unit.fetched);
+      unpacked = std::max(unpacked, unit.unpacked);
+    }
+    now_.weights += unpacked;
+  }
+
+  MemoryEstimate Peak() && {
+    Evaluation();
+    // A tied table's gradient is open from the head to the embedding.
+    const bool apart = !accumulating_ || units_[0].open_gradient != units_[0].closed_gradient;
+    const int64_t tied = layout_.config.tied_embeddings && apart ? units_[0].open_gradient : 0;
+    now_.gradients += tied;
+    Head();
+    for (UnitId id = last_ - 1; id > 0; --id) Block(id);
+    now_.gradients -= tied;
+    EmbeddingAndUpdate();
+    return peak_;
+  }
+
+ private:
+  int64_t Float8Copies(UnitId id) const {
+    const weights::BufferShape& trained = layout_.units[id].buffers[weights::kTrained];
+    return layout_.float8 ? storage_.FirstUnfactored(trained) : 0;
+  }
+
+  // Sharded blocks are here two at a time, or one without prefetching or under the head.
+  int64_t FetchedBlocks(UnitId id) const {
+    if (storage_.offloads()) return storage_.window * fetched_block_;
+    return (storage_.prefetch && id != last_ ? 2 : 1) * fetched_block_;
+  }
+
+  // It keeps nothing, but its rows may be longer. It needs less than a backward pass.
+  void Evaluation() {
+    peak_ = now_;
+    peak_.gradients = 0;
+    peak_.weights += FetchedBlocks(1);
+    peak_.activations = small_things_ + blocks_[1].working * workload_.longest_with_eval;
+  }
+
+  // `factors` are what the unit leaves of gradients that it has not multiplied out.
+  void Visit(UnitId id, const MemoryEstimate& own, int64_t factors) {
+    const UnitBytes& unit = units_[id];
+    const bool moves = unit.open_gradient != unit.closed_gradient;
+    MemoryEstimate here = now_;
+    here.weights += own.weights + FetchedBlocks(id);
+    here.gradients += leaving_ + (moves || !accumulating_ ? unit.open_gradient : 0);
+    here.activations += own.activations;
+    here.activations += (here.activations + here.gradients) / kBytesToASpareOne;
+    here.logits = own.logits;
+    if (here.total() > peak_.total()) peak_ = here;
+
+    if (!accumulating_) now_.gradients += unit.closed_gradient;
+    leaving_ = moves ? unit.open_gradient + unit.open_gradient / storage_.trained.shards : 0;
+    (storage_.factored ? now_.gradients : leaving_) += factors;
+  }
+
+  void Head() {
+    const bool tied = layout_.config.tied_embeddings;
+    const int64_t logits = plan_.logit_chunk * RoundUp(layout_.config.vocab_size, 64) * element_;
+    const int64_t fetched = units_[last_].fetched + (tied ? units_[0].fetched : 0);
+    // A head that is fetched arrives while the last block runs forward.
+    const BlockBytes& block = blocks_[last_ - 1];
+    const int64_t forward = fetched > 0 ? (block.working - block.kept) * tokens_ - logits : 0;
+    Visit(last_,
+          {.weights = fetched, .activations = std::max(5 * hidden_, forward), .logits = logits},
+          KeepsFactors() && !tied ? logits + hidden_ : 0);
+  }
+
+  void Block(UnitId id) {
+    now_.activations -= blocks_[id].kept * tokens_;
+    // Attention in fp32 holds about four copies of the scores of 128 queries.
+    const int64_t bands =
+        element_ == 4 ? 4 * element_ * 128 * layout_.config.heads * workload_.longest_item : 0;
+    const int64_t working = blocks_[id].working * tokens_ +
+                            std::max(LayerScratch(layout_, layout_.blocks[id - 1]), bands);
+    const int64_t factors = KeepsFactors() ? blocks_[id].factors * tokens_ : 0;
+    const int64_t grams = storage_.factored ? 8 * tokens_ * tokens_ * Bytes(c10::kFloat) : 0;
+    // About half of the factors are activations that the block would hold anyway.
+    Visit(id, {.activations = std::max(working + factors / 2, factors + grams)}, factors);
+    now_.weights -= Float8Copies(id);
+  }
+
+  // Without a fused update, each factored gradient is whole for a moment.
+  void EmbeddingAndUpdate() {
+    const bool multiplies = storage_.factored && !(hopper_ && element_ == 2);
+    const int64_t largest = std::max(layout_.units[last_].buffers[weights::kTrained].matrices_end,
+                                     layout_.blocks[0].gate_up.weight.size());
+    Visit(0, {.activations = std::max(2 * hidden_, multiplies ? largest * element_ : 0)}, 0);
+  }
+
+  bool KeepsFactors() const { return storage_.factored || storage_.multiplies_beside; }
+
+  const model::ModelLayout& layout_;
+  const Workload& workload_;
+  const Plan& plan_;
+  const weights::StoragePlan& storage_;
+  int64_t tokens_;
+  bool accumulating_;
+  int64_t element_;
+  int64_t hidden_;
+  UnitId last_;
+  bool hopper_;
+  std::vector<UnitBytes> units_;
+  std::vector<BlockBytes> blocks_;
+  int64_t small_things_ = 0;
+  int64_t fetched_block_ = 0;
+
+  MemoryEstimate now_;
+  MemoryEstimate peak_;
+  // What the reduce lane still holds of the unit before.
+  int64_t leaving_ = 0;
+};
+
 }  // namespace
+
+int64_t CostModel::MostTokens(const Plan& plan) const {
+  return std::max(std::min(plan.micro_batch_tokens, rank_tokens_), workload_.longest_item);
+}
+
+int64_t CostModel::MostPredictions(const Plan& plan) const {
+  const int64_t tokens = MostTokens(plan);
+  return std::min(tokens, workload_.most_predictions_in_a_step + PredictionStep(tokens));
+}
 
 int64_t CostModel::FetchedBlockBytes(const weights::StoragePlan& storage) const {
   int64_t largest = 0;
@@ -134,97 +309,8 @@ int64_t CostModel::FetchedBlockBytes(const weights::StoragePlan& storage) const 
 }
 
 MemoryEstimate CostModel::Memory(const Plan& plan) const {
-  return std::ranges::max(MemoryByUnit(plan), {}, &MemoryEstimate::total);
-}
-
-std::vector<MemoryEstimate> CostModel::MemoryByUnit(const Plan& plan) const {
-  const weights::StoragePlan& storage = plan.storage;
-  const int64_t tokens =
-      std::max(std::min(plan.micro_batch_tokens, rank_tokens_), workload_.longest_item);
-  const bool accumulating = rank_tokens_ > tokens;
-  const int64_t element = Bytes(storage.compute_type);
-  const UnitId last = layout_.last_unit();
-
-  const int64_t small_things = (machine_.device.gpu ? kSmallThings : kProcessBytes) +
-                               workload_.longest_with_eval * layout_.config.head_dim * 4;
-  MemoryEstimate now = {.activations = small_things};
-  std::vector<UnitBytes> units;
-  std::vector<BlockBytes> blocks(last + 1);
-  const int64_t fetched_block = FetchedBlockBytes(storage);
-  const bool streams = storage.offloads();
-  const auto float8_copies = [&](UnitId id) {
-    return layout_.float8 ? storage.FirstUnfactored(layout_.units[id].buffers[weights::kTrained])
-                          : 0;
-  };
-  for (UnitId id = 0; id <= last; ++id) {
-    const UnitBytes& unit = units.emplace_back(BytesOfUnit(layout_, storage, id, accumulating));
-    now.weights += unit.resident + std::max(unit.after_forward, unit.after_backward);
-    now.optimizer += unit.optimizer;
-    now.on_host += unit.on_host;
-    if (accumulating) now.gradients += unit.closed_gradient;
-    if (id == 0 || id == last) continue;
-    blocks[id] = BytesOfBlock(layout_, layout_.blocks[id - 1], plan.keep[id - 1], element,
-                              machine_.device.hopper);
-    now.activations += blocks[id].kept * tokens;
-    now.weights += float8_copies(id);
-  }
-
-  std::vector<MemoryEstimate> by_unit(last + 1);
-  // A gradient that leaves the device is still there while the next unit computes.
-  int64_t leaving = 0;
-  const auto visit = [&](UnitId id, int64_t weights, int64_t activations, int64_t logits) {
-    const UnitBytes& unit = units[id];
-    const bool moves = unit.open_gradient != unit.closed_gradient;
-    MemoryEstimate& here = by_unit[id] = now;
-    // Sharded blocks are here two at a time, or one without prefetching or under the head.
-    const int gathered = storage.prefetch && id != last ? 2 : 1;
-    here.weights += weights + (streams ? storage.window[id] : gathered) * fetched_block;
-    here.weights += units[std::clamp(id, 1, last - 1)].unpacked;
-    here.gradients += leaving + (moves || !accumulating ? unit.open_gradient : 0);
-    here.activations += activations;
-    here.logits = logits;
-
-    if (!accumulating) now.gradients += unit.closed_gradient;
-    leaving = moves ? unit.open_gradient + unit.open_gradient / storage.trained.shards : 0;
-  };
-
-  // An evaluation keeps nothing, but its rows may be longer. It needs less than a backward pass.
-  MemoryEstimate evaluating = now;
-  evaluating.gradients = 0;
-  evaluating.weights += (streams ? storage.window[1] : 2) * fetched_block + units[1].unpacked;
-  evaluating.activations = small_things + blocks[1].working * workload_.longest_with_eval;
-
-  const int64_t hidden = layout_.config.hidden_size * element * tokens;
-  const bool tied = layout_.config.tied_embeddings;
-  // A tied table's gradient is open from the head to the embedding.
-  const bool apart = !accumulating || units[0].open_gradient != units[0].closed_gradient;
-  const int64_t tied_gradient = tied && apart ? units[0].open_gradient : 0;
-  now.gradients += tied_gradient;
-  const int64_t logits =
-      std::min(plan.logit_chunk, tokens) * RoundUp(layout_.config.vocab_size, 64) * element;
-  // A head that is fetched arrives while the last block runs forward.
-  const int64_t head = units[last].fetched + (tied ? units[0].fetched : 0);
-  const int64_t beside_head =
-      head > 0 ? (blocks[last - 1].working - blocks[last - 1].kept) * tokens - logits : 0;
-  visit(last, head, std::max(5 * hidden, beside_head), logits);
-  const int64_t grams = storage.factored ? 8 * tokens * tokens * sizeof(float) : 0;
-  if (storage.factored && !tied) now.gradients += logits + hidden;
-  for (UnitId id = last - 1; id > 0; --id) {
-    now.activations -= blocks[id].kept * tokens;
-    const int64_t factors = storage.factored ? blocks[id].factors * tokens : 0;
-    const int64_t scratch = LayerScratch(layout_, layout_.blocks[id - 1]);
-    visit(id, 0, std::max(blocks[id].working * tokens + scratch + factors / 2, factors + grams), 0);
-    now.gradients += factors;
-    now.weights -= float8_copies(id);
-  }
-  // Without a fused update, each matrix's gradient is whole for a moment.
-  const bool multiplies = storage.factored && !(machine_.device.hopper && element == 2);
-  const int64_t largest = std::max(layout_.units[last].buffers[weights::kTrained].matrices_end,
-                                   layout_.blocks[0].gate_up.weight.size());
-  now.gradients -= tied_gradient;
-  visit(0, 0, std::max(hidden, multiplies ? largest * element : 0), 0);
-  if (evaluating.total() > by_unit[1].total()) by_unit[1] = evaluating;
-  return by_unit;
+  const int64_t tokens = MostTokens(plan);
+  return StepWalk(layout_, workload_, machine_.device, plan, tokens, rank_tokens_ > tokens).Peak();
 }
 
 }  // namespace ft::plan

@@ -23,9 +23,12 @@ using Train = v1::TrainSpec;
 constexpr int64_t kMostAutomaticTokensOnGpu = 65536;
 constexpr int64_t kMostAutomaticTokensOnCpu = 2048;
 
+// Up to this hidden size, a weight gradient has too few tiles to keep a GPU busy.
+constexpr int64_t kNarrowModel = 512;
+
 // The allocator maps memory in pages of 20 MB, and tensors that come and go leave holes in them.
 int64_t Slack(int64_t memory_bytes) {
-  return std::min<int64_t>(memory_bytes / 20, 400 << 20) + memory_bytes / 200;
+  return std::min<int64_t>(memory_bytes / 20, 256 << 20) + memory_bytes / 200;
 }
 
 c10::ScalarType ComputeType(Train::Precision precision) {
@@ -57,19 +60,22 @@ class Planner {
       // Offloading comes last, and only if it must: ranks share the host's memory and its bus.
       if (best_ && storage.offloads() && !best_->storage.offloads()) break;
       for (const int64_t tokens : MicroBatchSizes()) {
-        for (const int64_t chunk : LogitChunks(tokens)) {
+        for (const int64_t chunk :
+             LogitChunks(costs_.MostPredictions({.micro_batch_tokens = tokens}))) {
           Plan plan = {.storage = storage, .micro_batch_tokens = tokens, .logit_chunk = chunk};
-          if (chunk < std::max(tokens, workload_.longest_item)) {
+          if (chunk < costs_.MostPredictions(plan)) {
             plan.storage.wide_gradients[layout_.head.unit] = true;
           }
           TryRecomputation(plan);
-          plan.storage.factored = CanFactor(plan);
+          plan.storage.factored =
+              storage.state_type == storage.compute_type && SingleProducts(plan);
           if (plan.storage.factored) TryRecomputation(plan);
         }
       }
     }
     if (!best_) Refuse();
-    best_->graphs = GraphsHelp(*best_);
+    MultiplyBesideIfItHelps(*best_);
+
     return *best_;
   }
 
@@ -85,7 +91,7 @@ class Planner {
             .frozen = std::vector<weights::Placement>(layout_.units.size()),
             .wide_gradients = std::vector<bool>(layout_.units.size(),
                                                 exact || (machine_.ranks > 1 && !narrow_reduce)),
-            .window = std::vector<int>(layout_.units.size(), spec_.sharding().prefetch() ? 2 : 1),
+            .window = spec_.sharding().prefetch() ? 2 : 1,
             .prefetch = spec_.sharding().prefetch()};
   }
 
@@ -170,8 +176,8 @@ class Planner {
     return sizes;
   }
 
-  std::vector<int64_t> LogitChunks(int64_t tokens) const {
-    std::vector<int64_t> chunks = {std::max(tokens, workload_.longest_item)};
+  std::vector<int64_t> LogitChunks(int64_t predictions) const {
+    std::vector<int64_t> chunks = {predictions};
     if (!machine_.device.gpu) return {std::min<int64_t>(chunks[0], 512)};
     for (const int64_t chunk : {4096, 2048, 1024, 256}) {
       if (chunk < chunks[0]) chunks.push_back(chunk);
@@ -179,11 +185,18 @@ class Planner {
     return chunks;
   }
 
-  bool CanFactor(const Plan& plan) const {
-    const weights::StoragePlan& storage = plan.storage;
-    return machine_.ranks == 1 && !layout_.adapter && storage.trained.resident() &&
-           storage.state_type == storage.compute_type && layout_.config.experts.count == 0 &&
-           std::min(plan.micro_batch_tokens, plan.logit_chunk) >= costs_.rank_tokens();
+  // Whether each matrix's gradient is one product that no other rank needs.
+  bool SingleProducts(const Plan& plan) const {
+    return machine_.ranks == 1 && !layout_.adapter && plan.storage.trained.resident() &&
+           layout_.config.experts.count == 0 && plan.micro_batch_tokens >= costs_.rank_tokens() &&
+           plan.logit_chunk >= costs_.MostPredictions(plan);
+  }
+
+  void MultiplyBesideIfItHelps(Plan& plan) const {
+    plan.storage.multiplies_beside =
+        machine_.device.gpu && layout_.config.hidden_size <= kNarrowModel && !layout_.float8 &&
+        !plan.storage.factored && SingleProducts(plan);
+    if (costs_.Memory(plan).total() > usable_bytes_) plan.storage.multiplies_beside = false;
   }
 
   // The first `full` blocks recompute everything. They run backward last, when memory is freest.
@@ -192,29 +205,19 @@ class Planner {
     std::fill_n(plan.keep.begin(), full, Keep::kInput);
   }
 
-  // Gives the streamed blocks all the room that is left at each unit. Where that is over half of
-  // them, those in the middle would never move, so they are resident.
+  // Gives the streamed blocks all the room that is left. Where that is over half of them, those in
+  // the middle would never move, so they are resident, unless that would mean unpacking them.
   bool ConsiderWidestWindow(Plan plan) {
     weights::StoragePlan& storage = plan.storage;
-    const int least = storage.window[0];
-    const int64_t block = costs_.FetchedBlockBytes(storage);
-    const std::vector<MemoryEstimate> memory = costs_.MemoryByUnit(plan);
-    int64_t room = blocks_;
-    for (weights::UnitId id = 1; id <= layout_.last_unit(); ++id) {
-      const int64_t spare = usable_bytes_ - memory[id].total();
-      room = std::min(room, least + std::max<int64_t>(spare, 0) / block);
-      storage.window[id] = room;
-    }
-    storage.window[0] = storage.window[1];
-
-    // A streamed head arrives while the last block computes.
-    storage.window[blocks_] = room;
+    const int64_t spare = std::max<int64_t>(usable_bytes_ - costs_.Memory(plan).total(), 0);
+    const int64_t room =
+        std::min(blocks_, storage.window + spare / costs_.FetchedBlockBytes(storage));
     const bool movable = storage.frozen[1].shards == 1 && !storage.frozen[1].packed;
     const int64_t resident =
-        movable ? std::max<int64_t>(0, std::min(2 * room - blocks_, room - least)) : 0;
+        movable ? std::max<int64_t>(0, std::min(2 * room - blocks_, room - storage.window)) : 0;
     std::fill_n(storage.frozen.begin() + 1 + (blocks_ - resident) / 2, resident,
                 weights::Placement());
-    for (int& window : storage.window) window -= resident;
+    storage.window = static_cast<int>(room - resident);
     return Consider(plan);
   }
 
@@ -251,7 +254,7 @@ class Planner {
   }
 
   // Keeps the plan if it fits and is the fastest so far. Returns whether it fits the device.
-  bool Consider(const Plan& plan) {
+  bool Consider(Plan plan) {
     const MemoryEstimate memory = costs_.Memory(plan);
     const bool fits = memory.total() <= usable_bytes_;
     if (memory.on_host > machine_.host_bytes) {
@@ -259,6 +262,7 @@ class Planner {
       return fits;
     }
     least_ = std::min(least_, memory.total());
+    plan.graphs = fits && GraphsHelp(plan);
     const double seconds = fits ? costs_.StepSeconds(plan) : 0;
     if (fits && (!best_ || seconds < best_seconds_)) {
       best_ = plan;
@@ -287,7 +291,9 @@ class Planner {
     // A graph saves the gaps between kernels, and costs the filler. Steps of one size need none.
     const bool steady =
         workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens &&
-        workload_.supervised_share > 0.98;
+        std::min(workload_.most_tokens_in_a_step, workload_.most_predictions_in_a_step) *
+                workload_.steps <
+            1.05 * workload_.supervised_share * workload_.total_tokens;
     return machine_.device.gpu && kernels_fit && simple && room &&
            costs_.DeviceOverLaunchTime(plan) < (steady ? 12 : 2);
   }

@@ -23,6 +23,7 @@ struct Workload {
   // The length of the row that a typical token is in.
   double typical_row = 0;
   double supervised_share = 1;
+  int64_t most_predictions_in_a_step = INT32_MAX;
 };
 
 // What one rank has to work with.
@@ -43,6 +44,9 @@ struct Plan {
   // Whether a step is padded to one of a few sizes and replayed as a CUDA graph.
   bool graphs = false;
 };
+
+// A step that is padded for a graph has a multiple of this many predictions.
+constexpr int64_t PredictionStep(int64_t tokens) { return RoundUp(CeilDiv(tokens, 16), 64); }
 
 // `auto` settled for the device. Throws InputError for a precision that the device lacks.
 v1::TrainSpec::Precision ChoosePrecision(const v1::JobSpec& spec, const ops::DeviceInfo& device);

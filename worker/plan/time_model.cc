@@ -20,12 +20,11 @@ constexpr double kInterference = 0.02;
 struct Turn {
   double compute = 0;
   double traffic = 0;
-  // Whether it takes a place on the device, and how many places there are during its turn.
+  // Whether it takes one of the places on the device.
   bool travels = false;
-  int places = 0;
 };
 
-double PlayPass(const std::vector<Turn>& turns) {
+double PlayPass(const std::vector<Turn>& turns, int places) {
   std::vector<double> arrivals;
   double now = 0;
   double bus = 0;
@@ -35,7 +34,7 @@ double PlayPass(const std::vector<Turn>& turns) {
       const Turn& coming = turns[next];
       // The head has no place in the window, and starts out one turn before its own.
       const bool head = !coming.travels && coming.traffic > 0;
-      if (next > i && (head ? next > i + 1 : taken >= turns[i].places)) break;
+      if (next > i && (head ? next > i + 1 : taken >= places)) break;
       bus = std::max(bus, now) + coming.traffic;
       arrivals.push_back(coming.traffic > 0 ? bus : 0);
       taken += coming.travels ? 1 : 0;
@@ -92,9 +91,8 @@ double CostModel::StepSeconds(const Plan& plan) const {
   std::vector<Turn> forward;
   std::vector<Turn> backward;
   for (UnitId id = 0; id <= last; ++id) {
-    Turn& ahead =
-        forward.emplace_back(Turn{.compute = time.forward[id], .places = storage.window[id]});
-    Turn& back = backward.emplace_back(Turn{.compute = time.backward[id], .places = ahead.places});
+    Turn& ahead = forward.emplace_back(Turn{.compute = time.forward[id]});
+    Turn& back = backward.emplace_back(Turn{.compute = time.backward[id]});
     for (const weights::Kind kind : weights::kKinds) {
       const weights::Placement& place = storage.Of(id, kind);
       const double size = layout_.units[id].buffers[kind].size;
@@ -108,9 +106,9 @@ double CostModel::StepSeconds(const Plan& plan) const {
       ahead.travels = back.travels = block;
       // The blocks in the window at the end of one pass are still there for the other.
       const bool windowed = place.on_host && block;
-      const bool here = windowed && kind != weights::kTrained && id <= storage.window[1];
+      const bool here = windowed && kind != weights::kTrained && id <= storage.window;
       const bool stays =
-          place.on_host ? id >= last - storage.window[last] : storage.ranks_after_forward == 1;
+          place.on_host ? id >= last - storage.window : storage.ranks_after_forward == 1;
       const double times = storage.reshard_after_backward || place.on_host ? 1 : 1 / passes;
       if (block && !here) ahead.traffic += fetch * times;
       if (block && !stays) back.traffic += fetch;
@@ -129,7 +127,8 @@ double CostModel::StepSeconds(const Plan& plan) const {
     }
   }
   std::ranges::reverse(backward);
-  const double seconds = passes * (PlayPass(forward) + PlayPass(backward)) + update;
+  const double seconds =
+      passes * (PlayPass(forward, storage.window) + PlayPass(backward, storage.window)) + update;
   const bool launches = machine_.device.gpu && !plan.graphs;
   return std::max(seconds, launches ? passes * time.kernels * kSecondsToLaunch : 0);
 }

@@ -80,7 +80,7 @@ BatchShape Batcher::ShapeOf(const std::vector<Row>& rows, bool padded) const {
   shape.tokens =
       std::max<int64_t>(1, padded ? std::min(Bucket(shape.tokens), most_tokens_) : shape.tokens);
   shape.predictions = std::max<int64_t>(
-      1, padded ? std::min(RoundUp(shape.predictions, RoundUp(CeilDiv(shape.tokens, 16), 64)),
+      1, padded ? std::min(RoundUp(shape.predictions, plan::PredictionStep(shape.tokens)),
                            shape.tokens)
                 : shape.predictions);
   const int64_t needed =

@@ -167,7 +167,7 @@ Gradients Engine::ComputeGradients(const PackedStep& packed) {
   const StepRecord record = ReadRecord();
   Gradients gradients = {.loss = record.loss / packed.size.terms};
   for (weights::UnitId unit = 0; unit <= job_.layout.last_unit(); ++unit) {
-    const Tensor& gradient = gradients.units.emplace_back(gradients_.Take(unit));
+    const Tensor& gradient = gradients.units.emplace_back(gradients_.TakeWhole(unit));
     if (gradient.defined() && optimizer_.scales_loss()) gradient.div_(record.loss_scale);
   }
   return gradients;

@@ -18,6 +18,8 @@ namespace {
 constexpr double kWarmupShare = 0.03;
 constexpr int64_t kFewSteps = 10;
 constexpr int64_t kSampledRows = 2048;
+// With this share of the tokens supervised, counting the others would barely change the plan.
+constexpr double kNearlyAll = 0.95;
 // The share of the host's memory that a job may plan on.
 constexpr double kHostShare = 0.8;
 // What each failure for lack of memory leaves of the next plan's budget.
@@ -48,6 +50,23 @@ void PrepareData(Supervisor& supervisor, const hub::ModelConfig& config, Job& jo
   supervisor.Emit(std::move(event));
 }
 
+// Reads the labels only of rows that the job uses, and of each only once.
+int64_t MostPredictionsInAStep(const Job& job) {
+  const data::TokenRows& rows = job.dataset.train;
+  std::vector<int32_t> of_row(rows.size());
+  int64_t most = 0;
+  for (int64_t step = 1; step <= job.schedule->steps(); ++step) {
+    int64_t predictions = 0;
+    for (const int64_t row : job.schedule->Step(step).rows) {
+      if (of_row[row] == 0)
+        of_row[row] = rows.Length(row) - std::ranges::count(rows[row].labels, data::kUnsupervised);
+      predictions += of_row[row];
+    }
+    most = std::max(most, predictions);
+  }
+  return most;
+}
+
 plan::Workload MeasureWorkload(const Job& job) {
   const data::Dataset& dataset = job.dataset;
   const data::Schedule& schedule = *job.schedule;
@@ -56,6 +75,8 @@ plan::Workload MeasureWorkload(const Job& job) {
       .total_tokens = schedule.total_tokens(),
       .most_tokens_in_a_step = schedule.most_tokens_in_a_step(),
       .supervised_share = 1.0 * dataset.counts.supervised_tokens() / dataset.counts.tokens()};
+  if (workload.supervised_share < kNearlyAll)
+    workload.most_predictions_in_a_step = MostPredictionsInAStep(job);
   const auto longest = [&](const data::TokenRows& rows) {
     int64_t most = 0;
     for (int64_t row = 0; row < rows.size(); row += dataset.paired ? 2 : 1) {

@@ -143,7 +143,7 @@ void Verify(Supervisor& supervisor, Job job, ops::Device& device) {
   const plan::Machine machine = job.MachineWith(device.FreeBytes(), 1);
   Simplify(job, tokens, machine.memory_bytes);
   plan::Plan plan = plan::MakePlan(job.spec, job.layout, job.workload, machine);
-  plan.graphs = plan.storage.factored = false;
+  plan.graphs = false;
   const at::ScalarType type = plan.storage.compute_type;
   weights::World world({}, device);
   Engine engine(job, plan, device, world);

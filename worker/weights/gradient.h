@@ -17,9 +17,11 @@ struct Factors {
 
 // Where the backward pass puts a unit's gradient.
 struct OpenGradient {
-  // For the buffer from `first` on. The matrices before that go to `factors`.
+  // For the buffer from `first` on.
   ops::Sink sink;
   int64_t first = 0;
+  // The matrices before this go to `factors`.
+  int64_t factors_end = 0;
   std::vector<Factors>* factors = nullptr;
 };
 

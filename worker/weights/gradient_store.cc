@@ -36,7 +36,10 @@ OpenGradient GradientStore::Open(UnitId unit) {
                         wide ? at::kFloat : plan_.compute_type);
   const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size - first;
   if (first_unwritten < whole.numel()) whole.slice(0, first_unwritten).zero_();
-  return {{whole, /*accumulate=*/false}, first, &factors_[unit]};
+  return {{whole, /*accumulate=*/false},
+          first,
+          plan_.multiplies_beside ? shape.matrices_end : first,
+          &factors_[unit]};
 }
 
 // The squared norm of dy^T x is the inner product of dy dy^T and x x^T, which are only as wide as
@@ -55,11 +58,30 @@ void GradientStore::SquareFactors(UnitId unit) {
   at::sum_out(square, grams[0].mul_(grams[1]), at::IntArrayRef());
 }
 
+void GradientStore::MultiplyFactors(UnitId unit, const Tensor& whole) {
+  for (const auto& [offset, dy, x] : TakeFactors(unit)) {
+    const Tensor matrix = whole.narrow(0, offset, dy.size(1) * x.size(1)).view({-1, x.size(1)});
+    device_.ops().Matmul(dy.t(), x, {.into = {matrix}});
+    lent_.insert(lent_.end(), {dy, x});
+  }
+}
+
+Tensor GradientStore::TakeWhole(UnitId unit) {
+  Tensor rest = Take(unit);
+  if (factors_[unit].empty()) return rest;
+  const int64_t first = plan_.FirstUnfactored(units_[unit].buffers[kTrained]);
+  Tensor whole = rest.new_zeros({first + rest.numel()});
+  whole.slice(0, first).copy_(rest);
+  MultiplyFactors(unit, whole);
+  lent_.clear();
+  return whole;
+}
+
 void GradientStore::Close(UnitId unit) {
   const bool moves = !plan_.trained.resident() && plan_.reduce_each_micro_batch;
   if (!open_[unit].defined() || !(moves || last_micro_batch())) return;
   const observe::Span span("reduce", unit);
-  if (!factors_[unit].empty()) SquareFactors(unit);
+  if (plan_.factored && !factors_[unit].empty()) SquareFactors(unit);
   device_.Await(reduced_);
   lent_.clear();
 
@@ -73,8 +95,11 @@ void GradientStore::Close(UnitId unit) {
     device_.Synchronize();
     on_host = device_.Zeros(part.numel(), part.scalar_type(), /*on_host=*/true);
   }
-  reduced_ = device_.RunOn(ops::Lane::kReduce, [&] { Reduce(unit, whole, part); });
   lent_ = {whole, part, summed_[unit]};
+  reduced_ = device_.RunOn(ops::Lane::kReduce, [&] {
+    if (plan_.multiplies_beside) MultiplyFactors(unit, whole);
+    Reduce(unit, whole, part);
+  });
   summed_[unit] = plan_.trained.on_host ? on_host : part;
 }
 

@@ -30,10 +30,13 @@ class GradientStore {
   // This rank's shard of the step's gradient. The store forgets it.
   Tensor Take(UnitId unit) { return std::move(summed_[unit]); }
   std::vector<Factors> TakeFactors(UnitId unit) { return std::exchange(factors_[unit], {}); }
+  // Both, with the factors multiplied out.
+  Tensor TakeWhole(UnitId unit);
 
  private:
   void Reduce(UnitId unit, const Tensor& whole, const Tensor& part);
   void SquareFactors(UnitId unit);
+  void MultiplyFactors(UnitId unit, const Tensor& whole);
 
   std::vector<UnitShape> units_;
   StoragePlan plan_;

@@ -73,9 +73,13 @@ struct StoragePlan {
   // Whether those matrices' gradients are kept as factors. Only for a step of one micro-batch, on
   // one rank.
   bool factored = false;
+  // Whether they are multiplied out beside the next unit's backward pass, to fill a device that
+  // small matrices leave partly idle. For the same kind of step.
+  bool multiplies_beside = false;
 
-  // By unit: how many of the blocks that live on the host may be on the device while it computes.
-  std::vector<int> window;
+  // How many of the blocks that live on the host may be on the device at once. Lending some of that
+  // room to activations would fragment it, and the allocator would stall to mend it.
+  int window = 2;
 
   // Between its forward and backward passes a unit is spread over this many ranks. 1 keeps it
   // whole, and 0 lets it go.

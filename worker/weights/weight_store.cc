@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/pack.h"
 #include "worker/observe/span.h"
 
 namespace ft::weights {
@@ -25,13 +26,15 @@ WeightStore::WeightStore(const std::vector<UnitShape>& units, StoragePlan plan, 
       units_[id].streamed |= placement.on_host;
     }
   }
+  const int64_t largest = std::ranges::max_element(units_, {}, &Unit::packed_size)->packed_size;
+  unpacked_ = device.Empty({largest}, plan_.compute_type);
 }
 
 void WeightStore::Fill(UnitId id, const std::function<void()>& fill) {
   Unit& unit = units_[id];
   if (unit.packed_size == 0) return fill();
   Tensor& data = unit.shards[kFrozen].data;
-  data = device_.Zeros(unit.packed_size, plan_.compute_type, /*on_host=*/false);
+  data = unpacked_.narrow(0, 0, unit.packed_size).zero_();
   fill();
   if (const Tensor packed = device_.ops().Pack(data); packed.defined()) {
     data = packed;
@@ -50,8 +53,10 @@ void WeightStore::Fetch(UnitId id) {
   for (const Kind kind : kKinds) {
     const Tensor& part = unit.shards[kind].data;
     if (!part.defined() || plan_.Of(id, kind).resident()) continue;
-    unit.whole[kind] =
-        device_.Empty({part.numel() * plan_.Of(id, kind).shards}, part.scalar_type());
+    const int64_t size = part.numel() * plan_.Of(id, kind).shards;
+    // Packed blocks differ a little in size, and each must fit the hole that another has left.
+    const int64_t room = kind == kFrozen ? kernels::PackedLayout{unit.packed_size}.MostBytes() : 0;
+    unit.whole[kind] = device_.Empty({std::max(size, room)}, part.scalar_type()).narrow(0, 0, size);
   }
   unit.ready = device_.RunOn(ops::Lane::kFetch, [&] {
     for (const Kind kind : kKinds) {
@@ -81,7 +86,7 @@ bool WeightStore::InWindow(UnitId unit) const {
 // behind, which the pass in the other direction starts with. All of it is room to prefetch into, so
 // the bus is never idle while there is something to bring.
 void WeightStore::SlideWindow(UnitId unit, int direction) {
-  int room = plan_.window[unit];
+  int room = plan_.window;
   std::vector<UnitId> wanted;
   for (const int way : {direction, -direction}) {
     for (UnitId id = way == direction ? unit : unit + way; id >= 0 && id < std::ssize(units_);
@@ -125,16 +130,15 @@ PerKind<Tensor> WeightStore::Acquire(UnitId id, bool looks_up) {
     buffers[kind] = unit.whole[kind].defined() ? unit.whole[kind] : unit.shards[kind].data;
   }
   if (unit.packed_size > 0) {
-    if (!unit.unpacked.defined())
-      unit.unpacked = device_.ops().Unpack(buffers[kFrozen], unit.packed_size);
-    buffers[kFrozen] = unit.unpacked;
+    const Tensor packed = std::exchange(buffers[kFrozen], unpacked_.narrow(0, 0, unit.packed_size));
+    if (std::exchange(unpacked_unit_, id) != id) device_.ops().Unpack(packed, buffers[kFrozen]);
   }
   return buffers;
 }
 
 void WeightStore::Release(UnitId id, NextUse next) {
   Unit& unit = units_[id];
-  unit.unpacked.reset();
+
   if (!unit.fetched) return;
   const int ranks = next == NextUse::kBackward ? plan_.ranks_after_forward
                     : next == NextUse::kMicroBatch && !plan_.reshard_after_backward ? 1

@@ -58,9 +58,8 @@ class WeightStore {
     ops::Fence ready;
     // This rank's part of a unit that was resharded to a smaller group.
     PerKind<Tensor> kept;
-    // Of a frozen buffer that is packed: its elements, and those while the unit is in use.
+    // The elements of a frozen buffer that is packed.
     int64_t packed_size = 0;
-    Tensor unpacked;
   };
 
   bool InWindow(UnitId unit) const;
@@ -72,6 +71,9 @@ class WeightStore {
   ops::Device& device_;
   World& world_;
   std::vector<Unit> units_;
+  // Packed units take turns here.
+  Tensor unpacked_;
+  UnitId unpacked_unit_ = -1;
 };
 
 }  // namespace ft::weights

@@ -45,11 +45,7 @@ class Unfused : public Ops {
 // The two take turns, since a card that is busy slows down to stay within its power.
 void Compare(const std::string& name, double flops, const std::function<void(Ops&)>& work) {
   static Unfused* const unfused = new Unfused;
-  if (getenv("ONCE")) {
-    work(Gpu().ops());
-    Gpu().Synchronize();
-    return;
-  }
+
   const int repeats = std::clamp(static_cast<int>(6e12 / flops), 4, 50);
   std::array<double, 2> seconds = {};
   for (int turn = 0; turn < 10; ++turn) {
@@ -140,7 +136,7 @@ void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns) {
 }  // namespace
 }  // namespace ft::ops
 
-int main(int argc, char**) {
+int main() {
   using namespace ft::ops;
   Gpu();
   const std::vector<Layer> layers = {{8192, 4096, 28672, true},
@@ -165,20 +161,11 @@ int main(int argc, char**) {
                                      {131072, 2048, 768, false, 0, true, 128},
                                      {131072, 768, 2048, true, 0, false, 128}};
   for (const bool float8 : {false, true}) {
-    for (const Layer& layer : layers)
-      if (argc == 1 || (argc == 2 && layer.swiglu && layer.rows >= 8192) ||
-          (argc == 3 && layer.swiglu && layer.depth == 1024 && float8))
-        Bench(layer, float8);
+    for (const Layer& layer : layers) Bench(layer, float8);
   }
-  if (argc == 1) {
-    BenchWeightGradient(8192, 28672, 4096);
-    BenchWeightGradient(8192, 4096, 4096);
-    BenchWeightGradient(8192, 6144, 1024);
-    BenchWeightGradient(8192, 1024, 2048);
-    BenchWeightGradient(8192, 1024, 3072);
-    BenchWeightGradient(131072, 1536, 2048, 128);
-    BenchWeightGradient(131072, 768, 16, 128);
-  }
+  BenchWeightGradient(8192, 28672, 4096);
+  BenchWeightGradient(8192, 4096, 4096);
+  BenchWeightGradient(131072, 1536, 2048, 128);
   BenchUpdate(512, 28672, 4096);
   BenchUpdate(512, 4096, 4096);
   BenchUpdate(1024, 4096, 14336);

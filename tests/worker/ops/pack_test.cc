@@ -6,8 +6,10 @@
 namespace ft::ops {
 namespace {
 
-bool SameBits(const Tensor& a, const Tensor& b) {
-  return a.view(at::kShort).cpu().equal(b.view(at::kShort).cpu());
+bool Restores(Ops& ops, const Tensor& packed, const Tensor& weights) {
+  const Tensor unpacked = weights.new_zeros(weights.sizes());
+  ops.Unpack(packed, unpacked);
+  return unpacked.view(at::kShort).equal(weights.view(at::kShort));
 }
 
 // Normal weights, with every pattern of 16 bits among them in runs of similar ones, and some zeros.
@@ -25,7 +27,7 @@ RC_GTEST_PROP(Pack, LosesNothingWhateverTheOutliers, (const std::vector<int16_t>
   for (size_t i = 0; i < std::min<size_t>(outliers.size(), 3); ++i) {
     weights.view(at::kShort)[static_cast<int64_t>(i) * 333].fill_(outliers[i]);
   }
-  RC_ASSERT(SameBits(plain.Unpack(plain.Pack(weights), weights.numel()), weights));
+  RC_ASSERT(Restores(plain, plain.Pack(weights), weights));
 }
 
 TEST(Pack, TakesThreeQuartersOfTheRoomOrElseDeclines) {
@@ -33,7 +35,7 @@ TEST(Pack, TakesThreeQuartersOfTheRoomOrElseDeclines) {
   const Tensor weights = WeightsWithEveryValue();
   const Tensor packed = plain.Pack(weights);
   EXPECT_LT(packed.nbytes(), 0.76 * weights.nbytes());
-  EXPECT_TRUE(SameBits(plain.Unpack(packed, weights.numel()), weights));
+  EXPECT_TRUE(Restores(plain, packed, weights));
   weights.slice(0, 0, weights.numel(), 2).zero_();
   EXPECT_FALSE(plain.Pack(weights).defined());
 }
@@ -43,8 +45,8 @@ TEST_P(KernelTest, PackingAgreesWithTheHost) {
   const Tensor weights = WeightsWithEveryValue().to(Gpu().place());
   const Tensor packed = fast().Pack(weights);
   EXPECT_EQ(packed.numel(), plain.Pack(weights).numel());
-  EXPECT_TRUE(SameBits(plain.Unpack(packed, weights.numel()), weights));
-  EXPECT_TRUE(SameBits(fast().Unpack(packed, weights.numel()), weights));
+  EXPECT_TRUE(Restores(plain, packed, weights));
+  EXPECT_TRUE(Restores(fast(), packed, weights));
   weights.slice(0, 0, weights.numel(), 2).zero_();
   EXPECT_FALSE(fast().Pack(weights).defined());
 }

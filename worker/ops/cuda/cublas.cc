@@ -133,10 +133,7 @@ class Cublas::Plan {
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
-Cublas::Cublas()
-    : workspace_(at::empty({kWorkspaceBytes}, at::device(at::kCUDA).dtype(at::kByte))) {
-  CheckBlas(cublasLtCreate(&handle_));
-}
+Cublas::Cublas() { CheckBlas(cublasLtCreate(&handle_)); }
 
 Cublas::~Cublas() { cublasLtDestroy(handle_); }
 
@@ -155,7 +152,9 @@ Tensor Cublas::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& opt
   if (plans_.size() >= kMostPlans) plans_.clear();
   auto& plan = plans_[std::bit_cast<decltype(plans_)::key_type>(problem)];
   if (!plan) plan = std::make_unique<Plan>(handle_, problem, options.bias, scales);
-  plan->Run(handle_, a, b, out, options, scales, workspace_.data_ptr());
+  Tensor& workspace = workspaces_[CurrentStream()];
+  if (!workspace.defined()) workspace = EmptyBeside(a, {kWorkspaceBytes}, at::kByte);
+  plan->Run(handle_, a, b, out, options, scales, workspace.data_ptr());
   return out;
 }
 

@@ -4,14 +4,14 @@
 #include <map>
 #include <memory>
 
+#include "kernels/types.h"
 #include "worker/ops/ops.h"
 
 struct cublasLtContext;
 
 namespace ft::ops {
 
-// Dense matmuls through cuBLASLt, with a plan kept for each shape. Calls share one workspace, so
-// they must all be on one stream.
+// Dense matmuls through cuBLASLt, with a plan kept for each shape and a workspace for each stream.
 class Cublas {
  public:
   Cublas();
@@ -32,7 +32,7 @@ class Cublas {
   class Plan;
 
   cublasLtContext* handle_ = nullptr;
-  Tensor workspace_;
+  std::map<kernels::Stream, Tensor> workspaces_;
   std::map<std::array<int64_t, 19>, std::unique_ptr<Plan>> plans_;
 };
 

@@ -104,7 +104,7 @@ Tensor CudaOps::Deliver(const Tensor& product, const MatmulOptions& options) {
 
 Tensor CudaOps::Pack(const Tensor& weights) {
   const kernels::PackedLayout layout = {weights.numel()};
-  const Tensor packed = EmptyBeside(weights, {layout.Bytes(layout.most_exceptions)}, at::kByte);
+  const Tensor packed = EmptyBeside(weights, {layout.MostBytes()}, at::kByte);
   const Tensor exceptions = weights.new_zeros({1}, at::kLong);
   kernels::Pack(Data(weights), layout, Data<uint8_t>(packed), Data<int64_t>(exceptions),
                 CurrentStream());
@@ -112,12 +112,10 @@ Tensor CudaOps::Pack(const Tensor& weights) {
   return count > layout.most_exceptions ? Tensor() : packed.narrow(0, 0, layout.Bytes(count));
 }
 
-Tensor CudaOps::Unpack(const Tensor& packed, int64_t size) {
-  const kernels::PackedLayout layout = {size};
-  Tensor weights = EmptyBeside(packed, {size}, at::kBFloat16);
+void CudaOps::Unpack(const Tensor& packed, const Tensor& weights) {
+  const kernels::PackedLayout layout = {weights.numel()};
   kernels::Unpack(Data<uint8_t>(packed), layout, (packed.numel() - layout.exceptions) / 8,
                   Data(weights), CurrentStream());
-  return weights;
 }
 
 Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {

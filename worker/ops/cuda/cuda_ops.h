@@ -32,7 +32,7 @@ class CudaOps : public Ops {
   void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
                       const AdamWShard& matrix, const Tensor& dy, const Tensor& x) override;
   Tensor Pack(const Tensor& weights) override;
-  Tensor Unpack(const Tensor& packed, int64_t size) override;
+  void Unpack(const Tensor& packed, const Tensor& weights) override;
   Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                          const Residual& d_residual, const Sink& d_weight) override;

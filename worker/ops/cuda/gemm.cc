@@ -15,8 +15,6 @@ namespace {
 constexpr int64_t kThin = 256;
 // It also splits sums that are this long, where the output has too few tiles to go round.
 constexpr int64_t kLongSum = 2048;
-// A shorter one is over before the last tile's SwiGLU is.
-constexpr int64_t kSumThatHidesSwiglu = 512;
 
 bool ByRows(const Tensor& x) { return x.stride(-1) == 1; }
 
@@ -78,11 +76,8 @@ bool CudaOps::GemmSuits(const Product& product, bool fuses) const {
   if (!GemmTakes(product)) return false;
   if (product.group_ends.defined()) return true;
   const auto [taken, useful] = kernels::CountRounds(GemmArguments(product));
-  if (!product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
-  if (fuses) return useful >= 0.25 && Width(product.a) >= kSumThatHidesSwiglu;
+  if (fuses || !product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
   if (std::min({product.a.size(0), product.a.size(1), product.b.size(-1)}) < kThin) return false;
-  static const bool always = getenv("FT_ALWAYS_GEMM") != nullptr;  // TEMPORARY
-  if (always) return true;
   return product.a.scalar_type() == at::kByte ? useful >= 0.85 * taken
                                               : taken >= 3 && useful >= 0.95 * taken;
 }
@@ -92,7 +87,7 @@ Tensor CudaOps::TryGemm(const Product& product, const MatmulOptions& options) co
   const bool direct = options.scale == 1 && !into.accumulate &&
                       (!into.wanted() || (ByRows(into.tensor) && Copyable(into.tensor)));
   // Nothing else multiplies groups as well, even if the result then takes another pass.
-  if (!(direct || product.group_ends.defined()) || !GemmSuits(product, /*fuses=*/false)) return {};
+  if ((!direct && !product.group_ends.defined()) || !GemmSuits(product, /*fuses=*/false)) return {};
   Tensor out = direct && into.wanted() ? into.tensor : EmptyOutput(product, Width(product.b));
   kernels::Gemm(GemmArguments(product), OperandOf(out), CurrentStream());
   return direct ? out : Deliver(out, options);
@@ -105,7 +100,7 @@ Tensor CudaOps::Project(const Product& product) {
 
 Activated CudaOps::ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) {
   const int width = Width(product.b) / 2;
-  if (!GemmSuits(product, /*fuses=*/true) || width % kernels::kGemmColumns != 0) {
+  if (!GemmSuits(product, /*fuses=*/true) || !kernels::GemmFusesSwiglu(Width(product.a), width)) {
     return Ops::ProjectAndSwiglu(product, row_scale, kept);
   }
   Activated out = {kept ? EmptyOutput(product, Width(product.b)) : Tensor(),
@@ -119,7 +114,7 @@ Activated CudaOps::ProjectAndSwiglu(const Product& product, const Tensor& row_sc
 SwigluGradient CudaOps::ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
                                                  const Tensor& row_scale, bool recompute) {
   const int width = Width(product.b);
-  if (!GemmSuits(product, /*fuses=*/true) || width % kernels::kGemmColumns != 0) {
+  if (!GemmSuits(product, /*fuses=*/true) || !kernels::GemmFusesSwiglu(Width(product.a), width)) {
     return Ops::ProjectAndSwigluBackward(product, gate_up, row_scale, recompute);
   }
   SwigluGradient out = {recompute ? EmptyOutput(product, width) : Tensor()};
