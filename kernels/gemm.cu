@@ -19,7 +19,7 @@ struct StoreEpilogue : PlainEpilogue<StoreEpilogue> {
 }  // namespace
 
 GemmRounds CountRounds(const GemmArgs& args) {
-  const Tiling tiling(args);
+  const Tiling tiling(args, /*narrow=*/false);
   const int whole = std::min(tiling.first_halved, tiling.CountTiles());
   return {CeilDiv(whole, tiling.clusters) + (whole < tiling.CountTiles() ? 0.5 : 0),
           1.0 * tiling.rows * tiling.columns / (kTileRows * kTileColumns * Multiprocessors())};

@@ -7,7 +7,7 @@ namespace {
 using namespace gemm;
 
 struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
-  static constexpr bool kNeedsHelp = true;
+  static constexpr int kFinisherWarps = 11;
 
   AdamWArgs args;
   int columns;

@@ -16,6 +16,9 @@ constexpr int kMultiplierWarps = kTileRows / kRowsOfWarp;
 // The warps that follow the multipliers: an epilogue's finishers, and the loader.
 template <typename Epilogue>
 constexpr int kThreads = (kMultiplierWarps + Epilogue::kFinisherWarps + 1) * kWarp;
+// Whether so many leave the multipliers no registers for a tile of four strips.
+template <typename Epilogue>
+constexpr bool kNarrow = kThreads<Epilogue> > 4 * kWarpgroup;
 
 constexpr int kStages = 4;
 constexpr int kLeftBytes = kTileRows * kLineBytes;
@@ -76,10 +79,8 @@ struct Stage {
   }
 };
 
-// One side's view of the tray.
+// Halves alternate, so a half's number is also the parity of the barriers.
 struct Tray {
-  int parity = 0;
-
   __device__ static Barrier full() { return {SharedAddress(&BlockMemory().tray_full)}; }
   __device__ static Barrier empty() { return {SharedAddress(&BlockMemory().tray_empty)}; }
 
@@ -92,14 +93,9 @@ struct Tray {
     return tile.row + line / 8 * kRowsOfWarp + half * 8 + line % 8;
   }
 
-  __device__ void AwaitEmpty() const { empty().Wait(parity ^ 1); }
-  __device__ void AwaitFull() const { full().Wait(parity); }
-
-  // This warp is through with a half.
-  __device__ void Done(Barrier barrier) {
+  __device__ static void WarpArrives(Barrier barrier) {
     __syncwarp();
     if (Lane() == 0) barrier.Arrive();
-    parity ^= 1;
   }
 };
 

@@ -16,14 +16,11 @@ struct Place {
 
 template <typename Epilogue>
 struct PlainEpilogue {
-  // A lone warp issues an instruction only every few cycles, so arithmetic wants seven of them.
-  // With three, the multipliers can use their widest instruction.
+  // A lone warp issues an instruction only every few cycles, so arithmetic wants many. They cost
+  // the multipliers registers: over 3, their widest instruction, and over 7, their wide tiles.
   static constexpr int kFinisherWarps = 7;
   // A thread works on this many rows at once, and waits for memory once for all of them.
   static constexpr int kBatch = 1;
-  // Whether it is so much longer than the product that the multipliers should finish a tile's
-  // second half themselves.
-  static constexpr bool kNeedsHelp = false;
   // Whether it takes the left and right halves of the columns together.
   static constexpr bool kGated = false;
 
@@ -70,14 +67,13 @@ class Finisher {
   __device__ void Run() const {
     const auto& work = problem_.epilogue.Start();
     TileWalk walk(problem_.tiling);
-    Tray tray;
+
     for (Tile tile = walk.Next(); tile.strips > 0; tile = walk.Next()) {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        Prefetch(tile, Epilogue::kNeedsHelp ? 1 - half : half);
-        if (!Epilogue::kNeedsHelp) FinishHalf(work, tile, half, tray);
+        Prefetch(tile, half);
+        FinishHalf(work, tile, half);
       }
-      if (Epilogue::kNeedsHelp) FinishHalf(work, tile, 0, tray);
     }
   }
 
@@ -101,7 +97,7 @@ class Finisher {
   }
 
   template <typename Work>
-  __device__ void FinishHalf(const Work& work, const Tile& tile, int half, Tray& tray) const {
+  __device__ void FinishHalf(const Work& work, const Tile& tile, int half) const {
     const int shift = __ffs(tile.strips / kOutputs * kVectorsOfStrip) - 1;
     const int vector = thread_ & ((1 << shift) - 1);
     const int strip = vector / kVectorsOfStrip * kOutputs;
@@ -121,7 +117,7 @@ class Finisher {
     int row = Tray::RowOf(tile, half, line);
     Inputs ahead = {};
     read(row, ahead);
-    tray.AwaitFull();
+    Tray::full().Wait(half);
 #pragma unroll 1
     while (row < row_end) {
       const Inputs inputs = ahead;
@@ -144,49 +140,11 @@ class Finisher {
       row = next_row;
       line += stride;
     }
-    tray.Done(Tray::empty());
+    Tray::WarpArrives(Tray::empty());
   }
 
   const Problem<L, Epilogue>& problem_;
   int thread_;
 };
-
-// A multiplier warp finishes its rows of a tile's second half, of which each thread holds `kWords`.
-template <int kWords, typename L, typename Epilogue, typename Work>
-__device__ void HelpToFinish(const Problem<L, Epilogue>& problem, const Work& work,
-                             const Tile& tile, int warp, const uint32_t* held) {
-  constexpr int kAtOnce = 4;
-  const int row = Tray::RowOf(tile, 1, 8 * warp + Lane() / 4);
-  const auto place = [&](int i) {
-    return Place{tile.group, row, tile.column + (4 * i + Lane() % 4) * kVector};
-  };
-  const auto exists = [&](int i) {
-    return row < tile.row_end && place(i).column < problem.tiling.columns;
-  };
-#pragma unroll
-  for (int first = 0; first < kWords / 4; first += kAtOnce) {
-    typename Epilogue::Inputs inputs[kAtOnce] = {};
-#pragma unroll
-    for (int i = first; i < first + kAtOnce; ++i) {
-      if (exists(i)) inputs[i - first] = problem.epilogue.Read(place(i));
-    }
-#pragma unroll
-    for (int i = first; i < first + kAtOnce; ++i) {
-      // Four lanes each hold a word of four vectors, and swap them so that each has one whole.
-      Vector x = {{held[4 * i], held[4 * i + 1], held[4 * i + 2], held[4 * i + 3]}};
-#pragma unroll
-      for (int swap = 0; swap < 4; ++swap) {
-        const int step = 1 + swap / 2;
-        uint32_t& low = x.words[swap % 2 * (3 - step)];
-        uint32_t& high = (&low)[step];
-        const bool upper = (Lane() & step) != 0;
-        const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? low : high, step);
-        low = upper ? got : low;
-        high = upper ? high : got;
-      }
-      if (exists(i)) work.Finish(&x, inputs[i - first], place(i));
-    }
-  }
-}
 
 }  // namespace ft::kernels::gemm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/gemm_finish.cuh"
 #include "kernels/gemm_multiply.cuh"
 
 // The persistent kernel, its loader, and its launch.
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kThreads<Epilogue>, 1)
 
   // Of the registers that the block starts with, the multipliers take what they need.
   constexpr int kRegisters = 65536 / kThreads<Epilogue> / 8 * 8;
-  constexpr int kOfMultiplier = 184;
+  constexpr int kOfMultiplier = kNarrow<Epilogue> ? 120 : 184;
   constexpr int kOthers = kThreads<Epilogue> / kWarp - kMultiplierWarps;
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < kMultiplierWarps) {
@@ -128,7 +129,7 @@ Factors FactorsOf(const GemmArgs& args, const GemmTerm& term) {
 
 template <typename L, typename Epilogue>
 void LaunchGemm(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
-  Problem<L, Epilogue> problem = {Tiling(args),
+  Problem<L, Epilogue> problem = {Tiling(args, kNarrow<Epilogue>),
                                   FactorsOf<L>(args, args.product),
                                   {},
                                   args.term_count,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/gemm_finish.cuh"
+#include "kernels/gemm_block.cuh"
 
 // The multipliers: two warpgroups, each with half of a tile's rows. A thread's sum 4 j + 2 i is in
 // its warp's row 8 i + lane / 4 and column 8 j + 2 (lane % 4), and the next sum is beside it.
@@ -82,22 +82,24 @@ class Multiplier {
       : problem_(problem), warp_(warp) {}
 
   __device__ void Run() {
-    const auto& work = problem_.epilogue.Start();
     while (true) {
       stage_.AwaitFull();
       const Tile& next = stage_.tile();
-      const Tile tile = {Uniform(next.group),  Uniform(next.row),    Uniform(next.row_end),
+      const Tile tile = {Uniform(next.group),  Uniform(next.row),    0,
                          Uniform(next.column), Uniform(next.strips), Uniform(next.depth)};
       if (tile.strips == 0) break;
-      tile.strips == kStrips ? MultiplyTile<kSums>(tile, work)
-                             : MultiplyTile<kSums / 2>(tile, work);
+      const bool wide = kMostSums == kSums && tile.strips == kStrips;
+      wide ? MultiplyTile<kMostSums>(tile) : MultiplyTile<kSums / 2>(tile);
+      holds_ = true;
     }
-    if (holds_) HandOver();
+    if (holds_) HandOver(1);
   }
 
  private:
-  template <int kCount, typename Work>
-  __device__ void MultiplyTile(const Tile& tile, const Work& work) {
+  static constexpr int kMostSums = kNarrow<Epilogue> ? kSums / 2 : kSums;
+
+  template <int kCount>
+  __device__ void MultiplyTile(const Tile& tile) {
     float sums[kCount] = {};
     Pin(sums);
     int depth = 0;
@@ -113,7 +115,7 @@ class Multiplier {
     do multiply_stage();
     while (2 * depth < tile.depth);
     // By now the finishers should be through with the last tile's first half.
-    if (holds_) HandOver();
+    if (holds_) HandOver(1);
     Scales scales;
     if (L::kFloat8) scales.Read(problem_, tile, warp_);
     while (depth < tile.depth) multiply_stage();
@@ -129,13 +131,8 @@ class Multiplier {
     stage_.ReleasePrevious(problem_.tiling.blocks);
     if (problem_.bias) AddBias(sums, tile);
     Hold(sums, 0);
-    HandOver();
+    HandOver(0);
     Hold(sums, 1);
-    if constexpr (Epilogue::kNeedsHelp) {
-      HelpToFinish<kCount / 4>(problem_, work, tile, warp_, held_);
-    } else {
-      holds_ = true;
-    }
   }
 
   template <typename Operands, int kCount>
@@ -190,7 +187,7 @@ class Multiplier {
   template <int kCount>
   __device__ void Hold(const float (&sums)[kCount], int half) {
 #pragma unroll
-    for (int j = 0; j < kSums / 4; ++j) {
+    for (int j = 0; j < kMostSums / 4; ++j) {
       // A narrow tile fills them all too, so that no old value has to be kept.
       const int i = 4 * j % kCount + 2 * half;
       const auto pair = __floats2bfloat162_rn(sums[i], sums[i + 1]);
@@ -198,24 +195,24 @@ class Multiplier {
     }
   }
 
-  __device__ void HandOver() {
-    tray_.AwaitEmpty();
+  __device__ void HandOver(int half) {
+    Tray::empty().Wait(half ^ 1);
 #pragma unroll
-    for (int j = 0; j < kSums / 4; j += 4) {
+    for (int j = 0; j < kMostSums / 4; j += 4) {
       const Shared to = Tray::At(j / 8, 8 * warp_ + Lane() % 8, j % 8 + Lane() / 8);
       asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                    "r"(held_[j]), "r"(held_[j + 1]), "r"(held_[j + 2]), "r"(held_[j + 3])
                    : "memory");
     }
-    tray_.Done(Tray::full());
+    Tray::WarpArrives(Tray::full());
   }
 
   const Problem<L, Epilogue>& problem_;
   int warp_;
   Stage stage_;
-  Tray tray_;
+
   // The tray has room for half of a tile. The other half waits here.
-  uint32_t held_[kSums / 4] = {};
+  uint32_t held_[kMostSums / 4] = {};
   bool holds_ = false;
 };
 

@@ -10,8 +10,6 @@ constexpr int kTileRows = 128;
 // A tile is four strips of kGemmColumns, or two.
 constexpr int kStrips = 4;
 constexpr int kTileColumns = kStrips * kGemmColumns;
-// Tiles are taken a band of this many rows at a time, so that the L2 cache holds those in flight.
-constexpr int kBandRows = 2048;
 
 struct Tile {
   int group;
@@ -32,10 +30,13 @@ struct Tiling {
   // The blocks of a cluster. Their tiles lie one above the other, and share the right operand.
   int blocks;
   int clusters;
+  // Tiles are taken a band at a time, so that those in flight make a square, which reads the least.
+  int band_rows;
   // Tiles from here on are halved, since a last round of whole ones would idle half of the device.
   int first_halved;
 
-  explicit Tiling(const GemmArgs& args)
+  // `narrow` halves them all.
+  Tiling(const GemmArgs& args, bool narrow)
       : rows(args.rows),
         columns(args.product.columns),
         depth(args.product.depth),
@@ -45,11 +46,12 @@ struct Tiling {
         // Groups of rows end anywhere, so taller tiles would be emptier.
         blocks((group_ends && !groups_divide_depth) || rows <= kTileRows ? 1 : 2),
         clusters(Multiprocessors() / blocks),
-        first_halved(INT32_MAX) {
+        band_rows(narrow ? 1024 : 2048),
+        first_halved(narrow ? 0 : INT32_MAX) {
     if (group_ends) return;
     const int tiles = CountTiles();
     const int left_over = tiles % clusters;
-    if (2 * left_over <= clusters) first_halved = tiles - left_over;
+    if (!narrow && 2 * left_over <= clusters) first_halved = tiles - left_over;
     clusters = std::min(clusters, first_halved == 0 ? 2 * tiles : tiles);
   }
 
@@ -81,7 +83,7 @@ class TileWalk {
         end_ = tiling_.group_ends ? tiling_.group_ends[group_] : tiling_.rows;
         down_ = (row_end() - first_row() + height - 1) / height;
       }
-      const int band_down = kBandRows / height;
+      const int band_down = tiling_.band_rows / height;
       const int band = index / (band_down * across);
       const int in_band = index - band * band_down * across;
       const int down = min(band_down, down_ - band * band_down);

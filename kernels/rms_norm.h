@@ -6,6 +6,8 @@ namespace ft::kernels {
 
 constexpr int kMaxNormWidth = 8192;
 
+constexpr bool NormTakes(int64_t width) { return width % kVector == 0 && width <= kMaxNormWidth; }
+
 struct AddRmsNormArgs {
   Type type;
   int64_t rows;

@@ -4,8 +4,11 @@
 
 namespace ft::kernels {
 
-// A head's width must be a multiple of 2 * kVector, and at most this.
 constexpr int kMaxHeadDim = 256;
+
+constexpr bool RopeTakes(int64_t head_dim) {
+  return head_dim % (2 * kVector) == 0 && head_dim <= kMaxHeadDim;
+}
 
 struct RopeInputs {
   Type type;

@@ -91,3 +91,17 @@ def time_product(runner: Runner, job: dict[str, Any], overrides: Iterable[str] =
         "device": plan["device"],
         "plan": plan,
     }
+
+
+def verify_product(runner: Runner, job: dict[str, Any], overrides: Iterable[str] = ()) -> Figures:
+    run = runner.run(job, "--verify", *set_flags(overrides), check=False)
+    reports = [Path(event["path"], "report.json") for event in run.of("artifact")]
+    if not reports:
+        return {"error": f"exit {run.returncode}: {run.error}"}
+    report = json.loads(reports[0].read_text())
+    parameters = report.pop("parameters")
+    if failed := [parameter for parameter in parameters if not parameter["passed"]]:
+        return {"error": f"{len(failed)} gradients are off, such as {failed[0]}"}
+    if not report["passed"]:
+        return {"error": f"the loss is {report['loss_difference']} off"}
+    return {"verified": report, "largest_error": max(each["error"] for each in parameters)}

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from bench.chart import Results, draw_chart
 from bench.peers import rehearsed_peers
-from bench.product import Figures, job_of, time_product
+from bench.product import Figures, job_of, time_product, verify_product
 from bench.table import Table, write_report
 from bench.workloads import Workload, load_workloads
 from support.jobs import Runner, Service
@@ -49,6 +49,7 @@ def parse_options() -> argparse.Namespace:
     add("--chats", default="", help="rows from `ftctl preview --json`, for all but core")
     add("--match-memory", action="store_true", help="limit memory to 1.1 times the tuned peer's")
     add("--standalone", action="store_true", help="run ft-trainer without the service")
+    add("--verify", action="store_true", help="check the gradients instead of timing the steps")
     add("--keep", type=Path, metavar="DIR", help="keep the jobs, events and traces here")
     add("--json", type=Path, metavar="FILE", help="write the figures here")
     add("--chart", type=Path, metavar="FILE", help="draw the figures as SVG")
@@ -77,7 +78,8 @@ def time_all(
             yield peer.work, peer.mode, peer.time()
 
     precisions = options.precision.split(",") if options.precision != "none" else []
-    with (Runner if options.standalone else Service)(folder, devices=None) as runner:
+    standalone = options.standalone or options.verify
+    with (Runner if standalone else Service)(folder, devices=None) as runner:
         for work in workloads:
             job = job_of(work, folder)
             tuned = results[work.name].get("tuned", {})
@@ -87,7 +89,8 @@ def time_all(
             for precision in precisions:
                 if precision != "float8" or work.float8:
                     spec = job | {"train.precision": precision}
-                    yield work, precision, time_product(runner, spec, options.set)
+                    measure = verify_product if options.verify else time_product
+                    yield work, precision, measure(runner, spec, options.set)
 
 
 def main() -> int:
@@ -103,7 +106,10 @@ def main() -> int:
                 figures["ratios"] = ratios(speed, work, trainer, results[work.name])
             results[work.name][trainer] = figures
             against = (f"{ratio:.2f}x {peer}" for peer, ratio in figures.get("ratios", {}).items())
-            TABLE.print_row(f"{work.name:22}{trainer}", figures, ", ".join(against))
+            remark = ", ".join(against)
+            if report := figures.get("verified"):
+                remark = f"verified {report['blocks']} blocks to {figures['largest_error']:.3f}"
+            TABLE.print_row(f"{work.name:22}{trainer}", figures, remark)
             write_report(options.json, results)
     if options.chart:
         options.chart.write_text(draw_chart(results))

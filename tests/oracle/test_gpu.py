@@ -146,7 +146,9 @@ VERY_WIDE = {"hidden_size": 2048, "intermediate_size": 16384, "initializer_range
 def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models):
     spec = job(trainer, models.weightless(**VERY_WIDE)) | BF16 | {"init": "random", "export": False}
     spec |= {"optimizer.learning_rate": 1e-5}
-    fused = trainer.run(spec | {"profile.trace_every_steps": 10})
+    # Room for the weights and the optimizer, but not for whole gradients.
+    limit = {"resources.memory_limit": "1600MiB", "sharding.offload": "none"}
+    fused = trainer.run(spec | limit | {"profile.trace_every_steps": 10})
     assert "AdamWEpilogue" in kernel_names(fused)
     # A step that is split keeps whole gradients.
     assert_same_curve(fused, trainer.run(spec | {"train.micro_batch_tokens": 1}))

@@ -12,6 +12,9 @@ namespace {
 
 using weights::NextUse;
 
+// Where more of the tokens predict, picking them out costs more than it saves.
+constexpr double kMostTrimmedShare = 0.9;
+
 // fp32 loses nothing worth carrying.
 Tensor NewCarry(const Tensor& stream) {
   return stream.scalar_type() == at::kFloat ? Tensor()
@@ -55,6 +58,22 @@ UnitView Decoder::Acquire(UnitId unit, int direction) {
   return {store_.Acquire(unit), direction < 0 ? gradients_.Open(unit) : weights::OpenGradient()};
 }
 
+// After the last attention, only the tokens that predict matter. Experts count every token, and a
+// unit's factors must all have as many rows.
+bool Decoder::Trims(const Batch& batch, int64_t block) const {
+  return block + 1 == std::ssize(layout_.blocks) && !layout_.blocks[block].router.exists() &&
+         !store_.plan().factored &&
+         batch.predictors.size(0) < kMostTrimmedShare * batch.ids.size(0);
+}
+
+bool Decoder::TrimsOutput(const Batch& batch) const {
+  return Trims(batch, std::ssize(layout_.blocks) - 1);
+}
+
+Tensor Decoder::Predictors(const Batch& batch, const Tensor& output) const {
+  return TrimsOutput(batch) ? output : ops_.GatherRows(output, batch.predictors);
+}
+
 Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
   Activations activations;
   Residual& stream = activations.output;
@@ -67,7 +86,6 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
                       : layout_.config.tied_embeddings ? NextUse::kBackward
                                                        : AfterBackward());
   }
-  const Tensor carry = NewCarry(stream.sum);
   for (int64_t index = 0; index < std::ssize(layout_.blocks); ++index) {
     const UnitId id = ModelLayout::UnitOfBlock(index);
     const observe::Span span("forward", id);
@@ -76,10 +94,12 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     const UnitView unit = Acquire(id, 1);
     Activations::Block saved;
     stream = AttentionForward(pass, unit, block, stream, keep, saved.attention);
-    saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}), keep);
+    if (index == 0) stream.carry = NewCarry(stream.sum);
+    saved.mlp =
+        MlpActivate(pass, unit, block, std::exchange(stream, {}), keep, Trims(pass.batch, index));
     if (block.router.exists()) Tally(pass, index, saved.mlp.routing);
     stream = MlpProject(pass, unit, block, keep, saved.mlp);
-    stream.carry = carry;
+
     if (saves) activations.blocks.push_back(std::move(saved));
     // The backward pass starts with the last block.
     if (saves && id + 1 == layout_.last_unit()) continue;
@@ -105,7 +125,7 @@ Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
   const ops::Normed normed =
       ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
-  Tensor scores = head.Score(ops_.GatherRows(normed.output, batch.predictors), options);
+  Tensor scores = head.Score(Predictors(batch, normed.output), options);
   store_.Release(layout_.last_unit(), NextUse::kStep);
   store_.Release(layout_.head.unit, NextUse::kStep);
   return scores;
@@ -123,7 +143,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
   const Tensor norm = last.Weight(layout_.final_norm);
   ops::Normed normed = ops_.AddRmsNorm(output, norm, layout_.config.norm_epsilon);
   output = {};
-  const Tensor hidden = ops_.GatherRows(std::exchange(normed.output, {}), pass.batch.predictors);
+  const Tensor hidden = Predictors(pass.batch, std::exchange(normed.output, {}));
 
   // A tied head's gradient stays open until the embedding has added its own.
   const UnitId table = layout_.head.unit;
@@ -132,9 +152,11 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
                    layout_.head, head_tokens_);
   const HeadResult result = head.ScoreAndBackward(hidden, options);
   scores = result.scores;
-  Tensor d_residual = ops_.RmsNormBackward(
-      normed, norm, ops_.GatherRows(result.d_hidden, pass.batch.prediction_of_token), {},
-      last.Gradient(layout_.final_norm));
+  const Tensor d_output = TrimsOutput(pass.batch)
+                              ? result.d_hidden
+                              : ops_.GatherRows(result.d_hidden, pass.batch.prediction_of_token);
+  Tensor d_residual =
+      ops_.RmsNormBackward(normed, norm, d_output, {}, last.Gradient(layout_.final_norm));
   gradients_.Close(id);
   store_.Release(id, AfterBackward());
   store_.Release(table, AfterBackward());
@@ -149,11 +171,16 @@ void Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block 
   const UnitView unit = Acquire(id, -1);
   if (keep_[index] == Keep::kInput) {
     const Residual input = {saved.attention.normed.input};
-    saved.mlp = MlpActivate(
-        pass, unit, block,
-        AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention), Keep::kCostly);
+    saved.mlp =
+        MlpActivate(pass, unit, block,
+                    AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention),
+                    Keep::kCostly, Trims(pass.batch, index));
   }
   d_residual.sum = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
+  if (Trims(pass.batch, index)) {
+    d_residual.sum = ops_.GatherRows(d_residual.sum, pass.batch.prediction_of_token);
+    d_residual.carry = NewCarry(d_residual.sum);
+  }
   d_residual.sum = AttentionBackward(pass, unit, block, std::move(saved.attention), d_residual);
   gradients_.Close(id);
   store_.Release(id, AfterBackward());

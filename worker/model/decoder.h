@@ -42,6 +42,10 @@ class Decoder {
 
  private:
   Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training);
+  bool Trims(const Batch& batch, int64_t block) const;
+  bool TrimsOutput(const Batch& batch) const;
+  // A row for each prediction, of what the last block gave.
+  Tensor Predictors(const Batch& batch, const Tensor& output) const;
   Activations RunBlocks(const Pass& pass, bool saves);
   // Going backward, it also opens the gradient.
   UnitView Acquire(UnitId unit, int direction);

@@ -4,7 +4,7 @@ namespace ft::model {
 
 Linear::Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, ExpertRows rows)
     : pass_(pass), unit_(unit), layout_(layout), rows_(std::move(rows)) {
-  if (!rows_.ends.defined()) rows_.noise = pass.batch.noise;
+  if (!rows_.noise.defined()) rows_.noise = pass.batch.noise;
 }
 
 Tensor Linear::Multiply(const Tensor& a, const Tensor& b, const ops::Sink& into,

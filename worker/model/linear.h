@@ -6,7 +6,7 @@ namespace ft::model {
 
 // The rows that a linear layer works on, where they are not simply the batch's tokens.
 struct ExpertRows {
-  // The end of each expert's rows.
+  // The end of each expert's rows. Undefined for a dense layer.
   Tensor ends;
   // Each row's token's dropout noise.
   Tensor noise;

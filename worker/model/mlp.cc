@@ -18,9 +18,20 @@ Tensor Combine(const Pass& pass, const Routing& routing, const Tensor& by_row) {
 }  // namespace
 
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                     const Residual& input, Keep keep) {
-  SavedMlp saved = {.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.mlp_norm),
-                                                  pass.layout.config.norm_epsilon)};
+                     const Residual& input, Keep keep, bool predictors_only) {
+  SavedMlp saved;
+  Residual stream = input;
+  if (predictors_only) {
+    // Filler predicts from the first token, and counts for nothing.
+    const Tensor tokens = pass.batch.predictors.clamp_min(0);
+    for (Tensor* part : {&stream.sum, &stream.delta, &stream.carry}) {
+      if (part->defined()) *part = part->index_select(0, tokens);
+    }
+    saved.routing.rows.noise = pass.batch.noise.index_select(0, tokens);
+  }
+  saved.normed =
+      pass.ops.AddRmsNorm(stream, unit.Weight(block.mlp_norm), pass.layout.config.norm_epsilon);
+  saved.carry = std::exchange(stream, {}).carry;
   if (block.router.exists()) {
     saved.routing = Route(pass, saved.normed.output, unit.Weight(block.router));
   }
@@ -40,7 +51,8 @@ Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& b
                     SavedMlp& saved) {
   const Linear down(pass, unit, block.down, saved.routing.rows);
   const Tensor by_row = pass.ops.Project(down.Forward(saved.activation, saved.down_low));
-  Residual result = {saved.normed.input, Combine(pass, saved.routing, by_row)};
+  Residual result = {saved.normed.input, Combine(pass, saved.routing, by_row),
+                     std::exchange(saved.carry, {})};
   if (keep == Keep::kInput) saved = {};
   if (keep == Keep::kCostly) saved.normed.output.reset();
   if (keep == Keep::kCostly || !down.NeedsInput()) saved.activation.reset();

@@ -9,6 +9,8 @@ namespace ft::model {
 
 struct SavedMlp {
   ops::Normed normed;
+  // That of `normed.input`.
+  Tensor carry;
   Routing routing;
   Tensor gate_up_low;
   Tensor gate_up;
@@ -16,9 +18,10 @@ struct SavedMlp {
   Tensor down_low;
 };
 
-// Everything up to the down projection, which is all that recomputation needs.
+// Everything up to the down projection, which is all that recomputation needs. With
+// `predictors_only`, a dense MLP and its residual stream have a row for each prediction.
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
-                     const Residual& input, Keep keep);
+                     const Residual& input, Keep keep, bool predictors_only);
 
 Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& block, Keep keep,
                     SavedMlp& saved);

@@ -16,12 +16,11 @@ constexpr double kAttentionShare = 0.45;
 constexpr double kFloat32AttentionShare = 0.15;
 constexpr double kMemoryShare = 0.80;
 constexpr double kFloat8Gain = 1.8;
-// A Gram matrix is too small to fill the device.
-constexpr double kGramShare = 0.5;
+
 // Attention runs at half of its rate on rows of this many tokens.
 constexpr double kShortRow = 300;
 // The share of AdamW's time that a matmul in the same kernel cannot hide.
-constexpr double kUnhiddenUpdate = 0.75;
+constexpr double kUnhiddenUpdate = 0.65;
 // What starting and ending a kernel costs.
 constexpr double kSecondsOfKernel = 4e-6;
 
@@ -126,13 +125,12 @@ class KernelTimer {
 
   // A matrix's Gram matrices, and then its product with the update.
   double Factoring(const model::Slot& slot) {
-    const double grams =
-        2 * tokens_ * tokens_ * (slot.shape[0] + slot.shape[1]) / (matmul_rate_ * kGramShare);
+    const double grams = 2 * tokens_ * tokens_ * (slot.shape[0] + slot.shape[1]) / matmul_rate_;
     const double product = Multiplying(slot, tokens_);
     const double update = Updating(slot.size());
     time_.update +=
         fuses_ ? std::max(update, product + kUnhiddenUpdate * update) : product + update;
-    return grams + Launching(4);
+    return grams + Launching(3);
   }
 
   double RowsOf(const model::LinearLayout& linear) const {

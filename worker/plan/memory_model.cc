@@ -161,7 +161,7 @@ class StepWalk {
         hopper_(device.hopper),
         blocks_(last_ + 1) {
     small_things_ = (device.gpu ? kSmallThings : kProcessBytes) +
-                    (storage_.multiplies_beside ? kWorkspaceBytes : 0) +
+                    (KeepsFactors() && device.gpu ? kWorkspaceBytes : 0) +
                     workload.longest_with_eval * layout.config.head_dim * 4;
     now_.activations = small_things_;
     int64_t unpacked = 0;
@@ -254,7 +254,7 @@ class StepWalk {
     const int64_t factors = KeepsFactors() ? blocks_[id].factors * tokens_ : 0;
     const int64_t grams = storage_.factored ? 8 * tokens_ * tokens_ * Bytes(c10::kFloat) : 0;
     // About half of the factors are activations that the block would hold anyway.
-    Visit(id, {.activations = std::max(working + factors / 2, factors + grams)}, factors);
+    Visit(id, {.activations = std::max(working + factors / 2, factors) + grams}, factors);
     now_.weights -= Float8Copies(id);
   }
 

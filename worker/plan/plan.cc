@@ -168,9 +168,15 @@ class Planner {
     const int64_t most =
         machine_.device.gpu ? kMostAutomaticTokensOnGpu : kMostAutomaticTokensOnCpu;
     std::vector<int64_t> sizes;
-    for (int64_t size = std::min(most, costs_.rank_tokens()); size > workload_.longest_item;
-         size = size * 3 / 4) {
-      sizes.push_back(size);
+    const int64_t tokens = costs_.rank_tokens();
+    for (int64_t parts = CeilDiv(tokens, most);; parts += std::max<int64_t>(1, parts / 3)) {
+      // Rows of many lengths need a little spare room to make that few parts.
+      const int64_t size =
+          workload_.EvenRows()
+              ? RoundUp(CeilDiv(tokens, parts), workload_.longest_item)
+              : std::min<int64_t>(tokens, CeilDiv(tokens, parts) + workload_.typical_row / 4);
+      if (size <= workload_.longest_item || parts >= tokens) break;
+      if (sizes.empty() || size < sizes.back()) sizes.push_back(size);
     }
     sizes.push_back(workload_.longest_item);
     return sizes;
@@ -274,11 +280,9 @@ class Planner {
   // A graph cannot hold a host wait, and the plain ops that odd widths fall back to have some.
   bool GraphsHelp(const Plan& plan) const {
     const hub::ModelConfig& config = layout_.config;
-    const bool kernels_fit = config.hidden_size % kernels::kVector == 0 &&
-                             config.hidden_size <= kernels::kMaxNormWidth &&
-                             config.intermediate_size % kernels::kVector == 0 &&
-                             config.head_dim % (2 * kernels::kVector) == 0 &&
-                             config.head_dim <= kernels::kMaxHeadDim;
+    const bool kernels_fit = kernels::NormTakes(config.hidden_size) &&
+                             kernels::RopeTakes(config.head_dim) &&
+                             config.intermediate_size % kernels::kVector == 0;
     const bool simple = machine_.ranks == 1 && config.experts.count == 0 && !spec_.has_dpo() &&
                         plan.storage.compute_type != c10::kFloat &&
                         plan.storage.trained.resident() &&
@@ -290,7 +294,7 @@ class Planner {
         2 * memory.total() - memory.weights - memory.optimizer <= machine_.memory_bytes;
     // A graph saves the gaps between kernels, and costs the filler. Steps of one size need none.
     const bool steady =
-        workload_.most_tokens_in_a_step * workload_.steps < 1.02 * workload_.total_tokens &&
+        workload_.EvenSteps() &&
         std::min(workload_.most_tokens_in_a_step, workload_.most_predictions_in_a_step) *
                 workload_.steps <
             1.05 * workload_.supervised_share * workload_.total_tokens;

@@ -24,6 +24,9 @@ struct Workload {
   double typical_row = 0;
   double supervised_share = 1;
   int64_t most_predictions_in_a_step = INT32_MAX;
+
+  bool EvenRows() const { return typical_row > 0.99 * longest_item; }
+  bool EvenSteps() const { return most_tokens_in_a_step * steps < 1.02 * total_tokens; }
 };
 
 // What one rank has to work with.

@@ -64,10 +64,11 @@ double CostModel::MeanRankTokens() const {
 
 double CostModel::MicroBatches(const Plan& plan) const {
   if (plan.micro_batch_tokens >= rank_tokens_) return 1;
-  // Steps vary in size, so the count is not a whole number.
-  return std::max(1.0, MeanRankTokens() /
-                           std::max<double>(plan.micro_batch_tokens, workload_.typical_row)) +
-         0.25;
+  const int64_t item = workload_.EvenRows() ? workload_.longest_item : 1;
+  const double filled = std::max<double>(plan.micro_batch_tokens - plan.micro_batch_tokens % item,
+                                         workload_.typical_row);
+  const double parts = MeanRankTokens() / filled;
+  return workload_.EvenSteps() ? std::ceil(parts - 1e-6) : std::max(1.01, parts + 0.5);
 }
 
 ComputeTime CostModel::Compute(const Plan& plan) const {

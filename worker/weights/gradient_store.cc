@@ -42,14 +42,17 @@ OpenGradient GradientStore::Open(UnitId unit) {
           &factors_[unit]};
 }
 
+Tensor GradientStore::EmptyGrams(UnitId unit) const {
+  const int64_t tokens = factors_[unit][0].x.size(0);
+  const int64_t pitch = RoundUp(tokens, kernels::kVector);
+  return device_.Empty({2, std::ssize(factors_[unit]), tokens, pitch}, at::kFloat)
+      .narrow(-1, 0, tokens);
+}
+
 // The squared norm of dy^T x is the inner product of dy dy^T and x x^T, which are only as wide as
 // the tokens are many.
-void GradientStore::SquareFactors(UnitId unit) {
+void GradientStore::SquareFactors(UnitId unit, const Tensor& grams) {
   const std::vector<Factors>& factors = factors_[unit];
-  const int64_t tokens = factors[0].x.size(0);
-  const int64_t pitch = RoundUp(tokens, kernels::kVector);
-  const Tensor grams =
-      device_.Empty({2, std::ssize(factors), tokens, pitch}, at::kFloat).narrow(-1, 0, tokens);
   for (int64_t i = 0; i < std::ssize(factors); ++i) {
     device_.ops().Matmul(factors[i].dy, factors[i].dy.t(), {.into = {grams[0][i]}});
     device_.ops().Matmul(factors[i].x, factors[i].x.t(), {.into = {grams[1][i]}});
@@ -81,7 +84,7 @@ void GradientStore::Close(UnitId unit) {
   const bool moves = !plan_.trained.resident() && plan_.reduce_each_micro_batch;
   if (!open_[unit].defined() || !(moves || last_micro_batch())) return;
   const observe::Span span("reduce", unit);
-  if (plan_.factored && !factors_[unit].empty()) SquareFactors(unit);
+
   device_.Await(reduced_);
   lent_.clear();
 
@@ -95,9 +98,11 @@ void GradientStore::Close(UnitId unit) {
     device_.Synchronize();
     on_host = device_.Zeros(part.numel(), part.scalar_type(), /*on_host=*/true);
   }
-  lent_ = {whole, part, summed_[unit]};
+  const Tensor grams = plan_.factored && !factors_[unit].empty() ? EmptyGrams(unit) : Tensor();
+  lent_ = {whole, part, summed_[unit], grams};
   reduced_ = device_.RunOn(ops::Lane::kReduce, [&] {
     if (plan_.multiplies_beside) MultiplyFactors(unit, whole);
+    if (grams.defined()) SquareFactors(unit, grams);
     Reduce(unit, whole, part);
   });
   summed_[unit] = plan_.trained.on_host ? on_host : part;

@@ -35,7 +35,8 @@ class GradientStore {
 
  private:
   void Reduce(UnitId unit, const Tensor& whole, const Tensor& part);
-  void SquareFactors(UnitId unit);
+  Tensor EmptyGrams(UnitId unit) const;
+  void SquareFactors(UnitId unit, const Tensor& grams);
   void MultiplyFactors(UnitId unit, const Tensor& whole);
 
   std::vector<UnitShape> units_;

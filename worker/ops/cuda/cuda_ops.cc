@@ -29,14 +29,6 @@ bool IsHopper() {
   return major == 9;
 }
 
-bool NormFits(const Tensor& x) {
-  return Width(x) % kVector == 0 && Width(x) <= kernels::kMaxNormWidth;
-}
-
-bool HeadFits(const Tensor& x) {
-  return Width(x) % (2 * kVector) == 0 && Width(x) <= kernels::kMaxHeadDim;
-}
-
 // The grouped matmul takes bf16 matrices whose rows or columns start on 16-byte boundaries.
 bool GroupFits(const Tensor& x) {
   return x.scalar_type() == at::kBFloat16 && x.storage_offset() % kVector == 0 &&
@@ -120,7 +112,7 @@ void CudaOps::Unpack(const Tensor& packed, const Tensor& weights) {
 
 Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
   const auto& [x, delta, carry, settle] = stream;
-  if (!NormFits(x)) return Ops::AddRmsNorm(stream, weight, epsilon);
+  if (!kernels::NormTakes(Width(x))) return Ops::AddRmsNorm(stream, weight, epsilon);
   Normed normed = {.input = delta.defined() ? EmptyLike(x) : x,
                    .output = EmptyLike(x),
                    .inverse_rms = EmptyBeside(x, {x.size(0)}, at::kFloat)};
@@ -143,7 +135,8 @@ Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double 
 Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                                 const Residual& d_residual, const Sink& d_weight) {
   const Tensor& x = normed.input;
-  if (!NormFits(x)) return Ops::RmsNormBackward(normed, weight, d_output, d_residual, d_weight);
+  if (!kernels::NormTakes(Width(x)))
+    return Ops::RmsNormBackward(normed, weight, d_output, d_residual, d_weight);
   Tensor parts;
   if (d_weight.wanted()) {
     parts =
@@ -165,7 +158,7 @@ Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, cons
 }
 
 Qkv CudaOps::Rope(const RopeInputs& in) {
-  if (!HeadFits(in.qkv)) return Ops::Rope(in);
+  if (!kernels::RopeTakes(Width(in.qkv))) return Ops::Rope(in);
   const auto empty = [&](int64_t heads) {
     return at::empty({in.qkv.size(0), heads, in.qkv.size(2)}, in.qkv.options());
   };
@@ -177,7 +170,7 @@ Qkv CudaOps::Rope(const RopeInputs& in) {
 Tensor CudaOps::RopeBackward(const RopeInputs& in, const Qkv& gradients, const Sink& d_q_norm,
                              const Sink& d_k_norm) {
   const Tensor& dq = gradients.q;
-  if (!HeadFits(dq)) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
+  if (!kernels::RopeTakes(Width(dq))) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
   Tensor d_qkv = at::empty({dq.size(0), in.q_heads + 2 * in.kv_heads, dq.size(2)}, dq.options());
   Tensor parts;
   if (d_q_norm.wanted()) {
