@@ -94,7 +94,14 @@ def time_product(runner: Runner, job: dict[str, Any], overrides: Iterable[str] =
 
 
 def verify_product(runner: Runner, job: dict[str, Any], overrides: Iterable[str] = ()) -> Figures:
-    run = runner.run(job, "--verify", *set_flags(overrides), check=False)
+    """With ft-trainer alone."""
+    done = subprocess.run(
+        [BIN / "ft-trainer", runner.job_file(job)[0], "--verify", *set_flags(overrides)],
+        env=os.environ | runner.environment,
+        capture_output=True,
+        text=True,
+    )
+    run = Run(done.returncode, done.stdout, done.stderr)
     reports = [Path(event["path"], "report.json") for event in run.of("artifact")]
     if not reports:
         return {"error": f"exit {run.returncode}: {run.error}"}

@@ -58,8 +58,8 @@ class KernelTimer {
     double backward = 9 * hidden + 5 * width + 4 * heads + 2.2 * attention + routing;
     // Attention in fp32 is a loop over bands of queries.
     const double bands = element_ == 4 ? tokens_ / std::min(row, 128.0) : 0;
-    forward += Launching((sparse ? 35 : 8) + 8 * bands);
-    backward += Launching((sparse ? 45 : 16) + 18 * bands);
+    forward += Launching((sparse ? 35 : 8) + 10 * bands);
+    backward += Launching((sparse ? 45 : 16) + 24 * bands);
     for (const model::LinearLayout* linear : block.linears()) {
       forward += Forward(*linear);
       backward += Backward(*linear);

@@ -260,7 +260,7 @@ class StepWalk {
 
   // Without a fused update, each factored gradient is whole for a moment.
   void EmbeddingAndUpdate() {
-    const bool multiplies = storage_.factored && !(hopper_ && element_ == 2);
+    const bool multiplies = storage_.factored && (!hopper_ || element_ != 2);
     const int64_t largest = std::max(layout_.units[last_].buffers[weights::kTrained].matrices_end,
                                      layout_.blocks[0].gate_up.weight.size());
     Visit(0, {.activations = std::max(2 * hidden_, multiplies ? largest * element_ : 0)}, 0);

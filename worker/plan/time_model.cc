@@ -13,6 +13,8 @@ using weights::UnitId;
 constexpr double kLinkBytesPerSecond = 100e9;
 constexpr double kSecondsToLaunch = 9e-6;
 constexpr double kPackedShare = 0.755;
+// The share of its rate that the bus keeps while it is busy both ways.
+constexpr double kDuplexShare = 0.87;
 // Traffic that hides behind compute still takes this share of its time from it.
 constexpr double kInterference = 0.02;
 
@@ -123,7 +125,11 @@ double CostModel::StepSeconds(const Plan& plan) const {
         back.traffic += 4 * size * per_byte * (storage.reduce_each_micro_batch ? 1 : 1 / passes);
       }
       if (place.on_host) {
-        update += size / place.shards * 4 * c10::elementSize(storage.state_type) / host_rate;
+        // The state and the gradient are read while the state is written.
+        update += size / place.shards * 4 * c10::elementSize(storage.state_type) /
+                  (kDuplexShare * host_rate);
+        // Nothing is left to hide the last gradient's trip behind.
+        if (id == 0) back.compute += fetch;
       }
     }
   }
