@@ -10,15 +10,9 @@ constexpr int kDepth = 4;
 constexpr int kSpan = kDepth * kWarp * kVector;
 // What a block takes of shared memory beside its row, with the driver's share.
 constexpr int kOtherSharedBytes = 2048;
-constexpr float kLog2E = 1.4426950408889634F;
+
 // Stands for the logits past the vocabulary's end. Finite, so that 0 times it is 0.
 constexpr float kAbsent = -1e30F;
-
-__device__ float Exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // The softmax's sums over the logits seen so far, relative to their maximum.
 struct alignas(16) OnlineSoftmax {

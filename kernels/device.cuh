@@ -17,6 +17,17 @@ namespace ft::kernels {
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
+constexpr float kLog2E = 1.44269504F;
+
+__device__ inline int Lane() { return threadIdx.x % kWarp; }
+// The shuffle tells the compiler that the whole warp has one value.
+__device__ inline int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+__device__ inline float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Whole warps, enough for `items` or else `most`.
 inline int ThreadsFor(int64_t items, int most) {
   return static_cast<int>(std::min<int64_t>(most, RoundUp(items, kWarp)));
@@ -32,8 +43,9 @@ inline int DeviceAttribute(cudaDeviceAttr attribute) {
 
 inline int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
 
-// Whether the card is a Hopper and runs code compiled for one, not an older card's PTX.
-inline bool RunsHopperCode() {
+// Whether the card is a Hopper and runs code compiled for one, not an older card's PTX. It is
+// static, because each library is built for its own cards.
+static inline bool RunsHopperCode() {
   constexpr int kBuilt[] = {__CUDA_ARCH_LIST__};
   return std::count(std::begin(kBuilt), std::end(kBuilt), 900) > 0 &&
          DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
@@ -68,8 +80,8 @@ void Launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream,
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// Returns once all earlier work on the stream is complete and visible. Kernels leave it to their
-// exit to let the next one start: doing so sooner is slower.
+// Returns once all earlier work on the stream is complete and visible. Before it, a kernel may
+// touch no global memory: a matmul lets its successor start while it is still running.
 __device__ inline void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

@@ -45,7 +45,8 @@ struct GemmArgs {
   GemmTerm product;
 
   // Of the product's operands, which are then stored as for kOutput. The tensor cores keep such
-  // sums to 14 bits, which adds an error of 0.5% at a depth of 28,672 to FP8's own 4%.
+  // sums to 14 bits. For terms of mixed signs that adds an error of 0.5% at a depth of 28,672 to
+  // FP8's own 4%.
   bool float8 = false;
   // For FP8. Null stands for ones.
   const float* row_scales = nullptr;

@@ -43,10 +43,6 @@ __device__ inline Memory& BlockMemory() {
   return *reinterpret_cast<Memory*>(shared);
 }
 
-__device__ inline int Lane() { return threadIdx.x % kWarp; }
-// The shuffle tells the compiler that the whole warp has one value.
-__device__ inline int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 // True in one lane. Unlike a test of the lane, it lets the compiler keep to uniform registers.
 __device__ inline bool Elected() {
   int elected = 0;

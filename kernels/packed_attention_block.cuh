@@ -56,9 +56,6 @@ struct Ring {
   }
 };
 
-// Tells the compiler that the whole warp has the same value.
-__device__ inline int Uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 // A block's shared memory: what each part holds for a whole job, and a stream that they all read.
 template <int kParts, int kHeldBytes, int kSlotBytes>
 struct Block {

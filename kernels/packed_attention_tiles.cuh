@@ -13,18 +13,11 @@ using namespace hopper;
 constexpr int kPanel = kLineBytes / 2;
 // The columns that one wgmma sums over.
 constexpr int kDepth = 16;
-constexpr float kLog2E = 1.44269504F;
 
-__device__ inline int Lane() { return threadIdx.x % kWarp; }
 __device__ inline int FirstLineOfWarp() { return threadIdx.x % kWarpgroup / kWarp * 16; }
 __device__ constexpr int HalfOf(int i) { return i / 2 % 2; }
 __device__ inline int LineOf(int i) { return FirstLineOfWarp() + Lane() / 4 + HalfOf(i) * 8; }
 __device__ inline int ColumnOf(int i) { return Lane() % 4 * 2 + i / 4 * 8 + i % 2; }
-
-__device__ inline float Exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 template <int kLines, int kColumns>
 struct SharedTile {

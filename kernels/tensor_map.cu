@@ -21,9 +21,8 @@ CUtensorMap TileMap(const Matrices& matrices, int element_bytes, int tile_rows) 
   const cuuint32_t tile[] = {static_cast<cuuint32_t>(kLineBytes / element_bytes),
                              static_cast<cuuint32_t>(tile_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                        : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  const CUtensorMapDataType type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult result =
       encode(&map, type, 3, const_cast<void*>(matrices.data), sizes, pitches, tile, steps,

@@ -20,7 +20,7 @@ struct Matrices {
 };
 
 // For tiles of one line by `tile_rows`, found by column, row and matrix. What lies outside a matrix
-// is read as zeros, and is not written.
+// is read as zeros. Elements have one or two bytes.
 CUtensorMap TileMap(const Matrices& matrices, int element_bytes, int tile_rows);
 
 }  // namespace ft::kernels

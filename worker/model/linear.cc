@@ -2,7 +2,7 @@
 
 namespace ft::model {
 
-Linear::Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, ExpertRows rows)
+Linear::Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, LinearRows rows)
     : pass_(pass), unit_(unit), layout_(layout), rows_(std::move(rows)) {
   if (!rows_.noise.defined()) rows_.noise = pass.batch.noise;
 }

@@ -5,7 +5,7 @@
 namespace ft::model {
 
 // The rows that a linear layer works on, where they are not simply the batch's tokens.
-struct ExpertRows {
+struct LinearRows {
   // The end of each expert's rows. Undefined for a dense layer.
   Tensor ends;
   // Each row's token's dropout noise.
@@ -15,7 +15,7 @@ struct ExpertRows {
 // One use of a linear layer, dense or by expert, with its LoRA adapters and FP8 where it has them.
 class Linear {
  public:
-  Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, ExpertRows rows = {});
+  Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, LinearRows rows = {});
 
   // x times the adapters' A, which both passes need. Undefined without adapters.
   Tensor Lower(const Tensor& x) const;
@@ -39,7 +39,7 @@ class Linear {
   const Pass& pass_;
   const UnitView& unit_;
   const LinearLayout& layout_;
-  ExpertRows rows_;
+  LinearRows rows_;
   Tensor d_low_;
   // Kept if the weight's gradient is to be made in FP8.
   ops::Quantized dy_;

@@ -27,15 +27,16 @@ SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& 
     for (Tensor* part : {&stream.sum, &stream.delta, &stream.carry}) {
       if (part->defined()) *part = part->index_select(0, tokens);
     }
-    saved.routing.rows.noise = pass.batch.noise.index_select(0, tokens);
+    saved.rows.noise = pass.batch.noise.index_select(0, tokens);
   }
   saved.normed =
       pass.ops.AddRmsNorm(stream, unit.Weight(block.mlp_norm), pass.layout.config.norm_epsilon);
   saved.carry = std::exchange(stream, {}).carry;
   if (block.router.exists()) {
     saved.routing = Route(pass, saved.normed.output, unit.Weight(block.router));
+    saved.rows = saved.routing.rows;
   }
-  const Linear gate_up(pass, unit, block.gate_up, saved.routing.rows);
+  const Linear gate_up(pass, unit, block.gate_up, saved.rows);
   Tensor rows = Spread(pass, saved.routing, saved.normed.output);
   saved.gate_up_low = gate_up.Lower(rows);
   const ops::Activated activated =
@@ -43,13 +44,13 @@ SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& 
                                 saved.routing.row_weights, /*kept=*/keep != Keep::kInput);
   saved.gate_up = activated.gate_up;
   saved.activation = activated.activation;
-  saved.down_low = Linear(pass, unit, block.down, saved.routing.rows).Lower(saved.activation);
+  saved.down_low = Linear(pass, unit, block.down, saved.rows).Lower(saved.activation);
   return saved;
 }
 
 Residual MlpProject(const Pass& pass, const UnitView& unit, const BlockLayout& block, Keep keep,
                     SavedMlp& saved) {
-  const Linear down(pass, unit, block.down, saved.routing.rows);
+  const Linear down(pass, unit, block.down, saved.rows);
   const Tensor by_row = pass.ops.Project(down.Forward(saved.activation, saved.down_low));
   Residual result = {saved.normed.input, Combine(pass, saved.routing, by_row),
                      std::exchange(saved.carry, {})};
@@ -64,7 +65,7 @@ Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& bl
   const Routing& routing = saved.routing;
   Tensor d_row_weights;
   {
-    Linear down(pass, unit, block.down, routing.rows);
+    Linear down(pass, unit, block.down, saved.rows);
     const Tensor dy = Spread(pass, routing, d_residual.sum);
     const bool recompute = down.NeedsInput() && !saved.activation.defined();
     const ops::SwigluGradient gradient = pass.ops.ProjectAndSwigluBackward(
@@ -76,7 +77,7 @@ Tensor MlpBackward(const Pass& pass, const UnitView& unit, const BlockLayout& bl
 
   const Tensor& d_gate_up = saved.gate_up;
   const Tensor norm = unit.Weight(block.mlp_norm);
-  Linear gate_up(pass, unit, block.gate_up, routing.rows);
+  Linear gate_up(pass, unit, block.gate_up, saved.rows);
   Tensor d_normed = pass.ops.Project(gate_up.BackwardInput(d_gate_up, saved.gate_up_low));
   d_normed = Combine(pass, routing, d_normed);
   if (gate_up.NeedsInput()) {

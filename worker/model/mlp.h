@@ -12,6 +12,7 @@ struct SavedMlp {
   // That of `normed.input`.
   Tensor carry;
   Routing routing;
+  LinearRows rows;
   Tensor gate_up_low;
   Tensor gate_up;
   Tensor activation;

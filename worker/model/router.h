@@ -13,7 +13,7 @@ struct Routing {
   Tensor rows_of_token;  // [tokens, per_token]
   Tensor token_of_row;
   Tensor row_weights;  // fp32
-  ExpertRows rows;
+  LinearRows rows;
 
   bool exists() const { return chosen.defined(); }
 };

@@ -5,6 +5,9 @@
 
 namespace ft::ops {
 
+// What cuBLAS keeps for each stream that multiplies.
+constexpr int64_t kWorkspaceBytes = 32 << 20;
+
 // What planning needs to know of a device.
 struct DeviceInfo {
   std::string name;

@@ -31,11 +31,12 @@ class KernelTimer {
       : layout_(layout),
         config_(layout.config),
         workload_(workload),
+        device_(device),
         storage_(plan.storage),
         tokens_(tokens),
         accumulating_(accumulating),
         element_(c10::elementSize(storage_.compute_type)),
-        fuses_(device.hopper && storage_.compute_type == c10::kBFloat16),
+        fuses_(FusesTerms(layout, device, storage_.compute_type)),
         matmul_rate_((element_ == 4 ? device.float32_flops : device.half_flops) * kMatmulShare),
         // The softmax costs the same for a narrow head as for a wide one.
         attention_rate_(element_ == 4 ? device.float32_flops * kFloat32AttentionShare
@@ -47,7 +48,8 @@ class KernelTimer {
     const bool sparse = block.router.exists();
     const double copies = sparse ? config_.experts.per_token : 1;
     const double hidden = Moving(config_.hidden_size * tokens_);
-    const double width = Moving(block.down.inputs() * copies * tokens_) * (fuses_ ? 0.3 : 1);
+    const double width = Moving(block.down.inputs() * copies * tokens_) *
+                         (FusesSwiglu(layout_, device_, storage_.compute_type, block) ? 0.3 : 1);
     const double heads = Moving(block.qkv.outputs() * tokens_);
     const double row = workload_.typical_row;
     const double attention = 4.0 * config_.heads * config_.head_dim *
@@ -173,6 +175,7 @@ class KernelTimer {
   const model::ModelLayout& layout_;
   const hub::ModelConfig& config_;
   const Workload& workload_;
+  const ops::DeviceInfo& device_;
   const weights::StoragePlan& storage_;
   double tokens_;
   bool accumulating_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/gemm.h"
 #include "kernels/pack.h"
 #include "worker/plan/cost_model.h"
 
@@ -13,8 +12,8 @@ using model::Keep;
 using weights::UnitId;
 
 // cuBLAS's workspace, the RoPE table's start, the batch, and the allocator's rounding.
-constexpr int64_t kWorkspaceBytes = 32 << 20;
-constexpr int64_t kSmallThings = kWorkspaceBytes + (16 << 20);
+
+constexpr int64_t kSmallThings = ops::kWorkspaceBytes + (16 << 20);
 // The allocator may hand out a block that is a little larger than was asked for.
 constexpr int64_t kBytesToASpareOne = 200;
 // On a CPU the process's own code and libraries count too.
@@ -31,16 +30,8 @@ struct BlockBytes {
   int64_t factors = 0;
 };
 
-bool FusesSwiglu(const model::ModelLayout& layout, const model::BlockLayout& block, bool hopper,
-                 c10::ScalarType type) {
-  const bool terms_fit = !layout.adapter || (layout.adapter->dropout == 0 &&
-                                             layout.adapter->rank % kernels::kVector == 0);
-  return hopper && type == c10::kBFloat16 && terms_fit &&
-         kernels::GemmFusesSwiglu(block.down.outputs(), block.down.inputs());
-}
-
 BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayout& block,
-                        Keep keep, c10::ScalarType type, bool hopper) {
+                        Keep keep, c10::ScalarType type, const ops::DeviceInfo& device) {
   const int64_t element = Bytes(type);
   const hub::ModelConfig& config = layout.config;
   const bool sparse = block.router.exists();
@@ -65,12 +56,15 @@ BlockBytes BytesOfBlock(const model::ModelLayout& layout, const model::BlockLayo
                                                        : 2 * width + hidden / 2;
   // A fused backward pass has no such gradient, but may make the activation again in its place.
   const int64_t d_activation =
-      FusesSwiglu(layout, block, hopper, type) && keep != Keep::kCostly ? 0 : width;
+      FusesSwiglu(layout, device, type, block) && keep != Keep::kCostly ? 0 : width;
+  // Dropout makes a copy of a layer's input, or of that input's gradient.
+  const int64_t dropped =
+      layout.adapter && layout.adapter->dropout > 0 ? std::max(width, copies * hidden) : 0;
   const int64_t in_mlp =
-      attention + attention_extra + mlp + mlp_extra + hidden + quantized +
+      attention + attention_extra + mlp + mlp_extra + hidden + quantized + dropped +
       (sparse ? hidden * (copies + 2) + d_activation : std::max(d_activation, 2 * hidden));
   // FlashAttention sums dq in fp32, and has a dk and a dv for each q head.
-  const int64_t sums = hopper ? 0 : q / element * 4 + (q == kv ? 0 : 2 * q);
+  const int64_t sums = device.hopper ? 0 : q / element * 4 + (q == kv ? 0 : 2 * q);
   const int64_t in_attention = attention + (everything ? hidden : 0) + rotated + 2 * hidden +
                                2 * q + 2 * kv + std::max(sums, q + 2 * kv + hidden);
   const int64_t carry = element == 2 ? config.hidden_size : 0;
@@ -158,10 +152,10 @@ class StepWalk {
         element_(Bytes(storage_.compute_type)),
         hidden_(layout.config.hidden_size * element_ * tokens),
         last_(layout.last_unit()),
-        hopper_(device.hopper),
+        fuses_(FusesTerms(layout, device, storage_.compute_type)),
         blocks_(last_ + 1) {
     small_things_ = (device.gpu ? kSmallThings : kProcessBytes) +
-                    (KeepsFactors() && device.gpu ? kWorkspaceBytes : 0) +
+                    (KeepsFactors() && device.gpu ? ops::kWorkspaceBytes : 0) +
                     workload.longest_with_eval * layout.config.head_dim * 4;
     now_.activations = small_things_;
     int64_t unpacked = 0;
@@ -173,7 +167,7 @@ class StepWalk {
       if (accumulating) now_.gradients += unit.closed_gradient;
       if (id == 0 || id == last_) continue;
       blocks_[id] = BytesOfBlock(layout, layout.blocks[id - 1], plan.keep[id - 1],
-                                 storage_.compute_type, hopper_);
+                                 storage_.compute_type, device);
       now_.activations += blocks_[id].kept * tokens;
       now_.weights += Float8Copies(id);
       fetched_block_ = std::max(fetched_block_, unit.fetched);
@@ -260,7 +254,7 @@ class StepWalk {
 
   // Without a fused update, each factored gradient is whole for a moment.
   void EmbeddingAndUpdate() {
-    const bool multiplies = storage_.factored && (!hopper_ || element_ != 2);
+    const bool multiplies = storage_.factored && !fuses_;
     const int64_t largest = std::max(layout_.units[last_].buffers[weights::kTrained].matrices_end,
                                      layout_.blocks[0].gate_up.weight.size());
     Visit(0, {.activations = std::max(2 * hidden_, multiplies ? largest * element_ : 0)}, 0);
@@ -277,7 +271,7 @@ class StepWalk {
   int64_t element_;
   int64_t hidden_;
   UnitId last_;
-  bool hopper_;
+  bool fuses_;
   std::vector<UnitBytes> units_;
   std::vector<BlockBytes> blocks_;
   int64_t small_things_ = 0;

@@ -171,10 +171,10 @@ class Planner {
     const int64_t tokens = costs_.rank_tokens();
     for (int64_t parts = CeilDiv(tokens, most);; parts += std::max<int64_t>(1, parts / 3)) {
       // Rows of many lengths need a little spare room to make that few parts.
+      const int64_t part = CeilDiv(tokens, parts);
       const int64_t size =
-          workload_.EvenRows()
-              ? RoundUp(CeilDiv(tokens, parts), workload_.longest_item)
-              : std::min<int64_t>(tokens, CeilDiv(tokens, parts) + workload_.typical_row / 4);
+          std::min<int64_t>(tokens, workload_.EvenRows() ? RoundUp(part, workload_.longest_item)
+                                                         : part + workload_.typical_row / 4);
       if (size <= workload_.longest_item || parts >= tokens) break;
       if (sizes.empty() || size < sizes.back()) sizes.push_back(size);
     }
@@ -249,14 +249,13 @@ class Planner {
     }
   }
 
-  // Bisects 0 to `most` for the least value that fits. Returns whether any does.
-  static bool LeastThatFits(int64_t most, const std::function<bool(int64_t)>& fits) {
-    if (!fits(most)) return false;
+  // Bisects 0 to `most` for the least value that fits.
+  static void LeastThatFits(int64_t most, const std::function<bool(int64_t)>& fits) {
+    if (!fits(most)) return;
     for (int64_t low = 0, high = most; low < high;) {
       const int64_t middle = (low + high) / 2;
       fits(middle) ? high = middle : low = middle + 1;
     }
-    return true;
   }
 
   // Keeps the plan if it fits and is the fastest so far. Returns whether it fits the device.

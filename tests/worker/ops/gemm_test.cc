@@ -176,6 +176,12 @@ TEST_P(GemmTest, AdamWOfAProductRoundsAsAdamWDoesAndSkipsAfterANan) {
   }
 }
 
+TEST_P(GemmTest, AFloat8WeightGradientKeepsALongSumOfOneSign) {
+  const Quantized dy = fast().QuantizeRows(Random({4096, 32768}).add_(2), {}, {});
+  const Quantized x = fast().QuantizeRows(Random({1024, 32768}).add_(2), {}, {});
+  FT_EXPECT_CLOSE(fast().ScaledMatmul(dy, x, {}), plain.ScaledMatmul(dy, x, {}), Tolerance(2));
+}
+
 TEST_P(GemmTest, Float8CopiesTakeStacksFactorsAndAnyNumberOfRows) {
   const auto values = [](const Quantized& x) {
     return Wide(x.values.view(at::kFloat8_e4m3fn)) * x.scales.unsqueeze(-1);
@@ -193,7 +199,7 @@ TEST_P(GemmTest, Float8CopiesTakeStacksFactorsAndAnyNumberOfRows) {
                   values(plain.QuantizeRows(stack[0], by_expert, ends)), 0.002);
 }
 
-INSTANTIATE_TEST_SUITE_P(BFloat16, GemmTest, testing::Values(at::kBFloat16));
+INSTANTIATE_TEST_SUITE_P(Gpu, GemmTest, testing::Values(at::kBFloat16));
 
 }  // namespace
 }  // namespace ft::ops

@@ -62,6 +62,42 @@ TEST_F(HugeTest, Swiglu) {
   EXPECT_TRUE(Tail(gate_up).equal(last));
 }
 
+TEST_F(HugeTest, MatmulsWithSwiglu) {
+  const Tensor x = Half({kRows, 512});
+  const Tensor gate_up = Half({2 * kWidth, 512}).t();
+  const Tensor down = Half({512, kWidth});
+  const Activated all = fast().ProjectAndSwiglu({x, gate_up}, {}, /*kept=*/true);
+  const Activated last = fast().ProjectAndSwiglu({Tail(x), gate_up}, {}, /*kept=*/true);
+  EXPECT_TRUE(Tail(all.activation).allclose(last.activation, 0.02, 0.02));
+  fast().ProjectAndSwigluBackward({x, down}, all.gate_up, {}, /*recompute=*/false);
+  fast().ProjectAndSwigluBackward({Tail(x), down}, last.gate_up, {}, /*recompute=*/false);
+  EXPECT_TRUE(Tail(all.gate_up).allclose(last.gate_up, 0.02, 0.02));
+  EXPECT_TRUE(Tail(fast().Matmul(x, down, {})).allclose(Tail(x).mm(down), 0.02, 0.02));
+}
+
+TEST_F(HugeTest, Attention) {
+  std::vector<int32_t> lengths((kRows - 32) / 64, 64);
+  lengths.insert(lengths.end(), {16, 16});
+  const Qkv all = {Half({kRows, 32, 128}), Half({kRows, 1, 128}), Half({kRows, 1, 128})};
+  const auto gradient = [](const Qkv& in, const RowBounds& rows) {
+    return Tail(fast().AttentionBackward(in, rows, 0, fast().Attention(in, rows, 0), in.q).q);
+  };
+  EXPECT_TRUE(gradient(all, BoundsOf(lengths))
+                  .equal(gradient({Tail(all.q), Tail(all.k), Tail(all.v)}, BoundsOf({16}, 48))));
+}
+
+TEST_F(HugeTest, AdaptersAndPacking) {
+  const Tensor dy = Half({kRows, kWidth});
+  const std::array adapters = {Adapter{0, Half({kWidth, 8}), {Normal({kWidth, 8}, at::kFloat)}}};
+  const Tensor d_low = fast().AdaptersBackward(dy, Half({kRows, 8}), adapters, 1, {});
+  EXPECT_TRUE(Tail(d_low)
+                  .to(at::kFloat)
+                  .allclose(Tail(dy).to(at::kFloat).mm(adapters[0].up.to(at::kFloat)), 0.01, 0.01));
+  const Tensor unpacked = dy.new_zeros({dy.numel()});
+  fast().Unpack(fast().Pack(dy.view(-1)), unpacked);
+  EXPECT_TRUE(unpacked.equal(dy.view(-1)));
+}
+
 TEST_F(HugeTest, RowsDropoutAndFloat8) {
   const Tensor table = Half({kRows, kWidth});
   const Tensor ids = Indices(0, 1, {kRows}).add_(1).cumsum(0, at::kInt) - 1;

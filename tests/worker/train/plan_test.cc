@@ -13,7 +13,7 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 
 // Llama 3.1 8B on two rows of 4,096 tokens a step.
 v1::PlanEvent PlanFor(const std::vector<std::string>& keys, int64_t memory_bytes,
-                      int64_t host_bytes = 200 * kGiB) {
+                      int64_t host_bytes = 200 * kGiB, int64_t row = 4096) {
   v1::JobSpec spec = spec::ParseJob("{model: a/b, data: {train: c/d}}", "job", keys);
   spec::Resolve(spec);
   const hub::ModelConfig config = {.vocab_size = 128256,
@@ -27,7 +27,7 @@ v1::PlanEvent PlanFor(const std::vector<std::string>& keys, int64_t memory_bytes
       spec.has_lora() ? std::optional(hub::AdapterConfig{.rank = 16}) : std::nullopt;
   const model::ModelLayout layout = model::LayOutModel(config, adapter, /*float8=*/false);
   const int ranks = spec.resources().gpus();
-  const Workload workload = {10, 81920 * ranks, 8192 * ranks, 4096, 4096, 4096};
+  const Workload workload = {10, 81920 * ranks, 8192 * ranks, row, row, 1.0 * row};
   const Machine machine = {
       {"a GPU", true, true, 0, 67e12, 989e12, 4.8e12, 52e9}, memory_bytes, host_bytes, ranks};
   return DescribePlan(MakePlan(spec, layout, workload, machine), layout, workload, machine);
@@ -39,6 +39,18 @@ TEST(Plan, WithRoomToSpareNothingIsSplitRecomputedOrOffloaded) {
   EXPECT_EQ(plan.micro_batch_tokens(), 8192);
   EXPECT_EQ(plan.recompute(), "none");
   EXPECT_EQ(plan.offload(), "none");
+}
+
+TEST(Plan, AMicroBatchIsNeverLargerThanAStep) {
+  for (const int64_t row : {1, 201, 4097, 8192}) {
+    EXPECT_EQ(PlanFor({}, 140 * kGiB, 200 * kGiB, row).micro_batch_tokens(), 8192) << row;
+  }
+}
+
+TEST(Plan, AStepOfEvenRowsIsSplitEvenly) {
+  const v1::PlanEvent plan =
+      PlanFor({"lora={}", "train.recompute=none"}, 36 * kGiB, 200 * kGiB, 1024);
+  EXPECT_EQ(plan.micro_batch_tokens(), 4096);
 }
 
 TEST(Plan, AFrozenBaseIsReplicatedIfItFitsAndElseShardedOrStreamed) {

@@ -6,11 +6,11 @@
 #include <numeric>
 
 #include "worker/ops/cuda/launch.h"
+#include "worker/ops/device_info.h"
 
 namespace ft::ops {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;
 // Real data has a new token count at nearly every step.
 constexpr size_t kMostPlans = 8192;
 

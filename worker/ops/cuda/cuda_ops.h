@@ -73,6 +73,8 @@ class CudaOps : public Ops {
 
   bool hopper_;
   std::unique_ptr<Cublas> cublas_;
+  // By length: the scales of an FP8 operand that has none.
+  std::map<int64_t, Tensor> ones_;
 };
 
 }  // namespace ft::ops

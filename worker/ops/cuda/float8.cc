@@ -57,18 +57,24 @@ Tensor CudaOps::Transpose(const Tensor& bytes) {
   return out;
 }
 
+// Dense products go to cuBLAS, whose sums are fp32. A weight's gradient comes this way, and its
+// terms can all have one sign. Sums of 14 bits would then lose a quarter of it over 28,000 tokens.
 Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {
-  const Product product = {.a = a.values,
-                           .b = b.values.mT(),
-                           .a_scales = a.scales,
-                           .b_scales = b.scales,
-                           .bias = options.bias,
-                           .group_ends = options.group_ends};
-  if (Tensor out = TryGemm(product, options); out.defined()) return out;
-  const auto scales = [](const Quantized& x) {
-    return x.scales.defined() ? x.scales : x.values.new_ones({x.values.size(0)}, at::kFloat);
+  if (options.group_ends.defined()) {
+    return TryGemm({.a = a.values,
+                    .b = b.values.mT(),
+                    .a_scales = a.scales,
+                    .b_scales = b.scales,
+                    .group_ends = options.group_ends},
+                   options);
+  }
+  const auto scales = [&](const Quantized& x) {
+    if (x.scales.defined()) return x.scales;
+    Tensor& ones = ones_[x.values.size(0)];
+    if (!ones.defined()) ones = x.values.new_ones({x.values.size(0)}, at::kFloat);
+    return ones;
   };
-  return cublas_->Matmul(product.a, product.b, options, {scales(a), scales(b)});
+  return cublas_->Matmul(a.values, b.values.t(), options, {scales(a), scales(b)});
 }
 
 }  // namespace ft::ops
