@@ -34,6 +34,7 @@ std::string SettingLine(const char* name) {
   return fmt::format("\n{}={}\n", name, Environment(name));
 }
 
+// Taken even when both programs run: whoever started them holds it until the worker has joined.
 Descriptor LockStartAndStop(const Home& home) {
   return WaitForLock(home.folder() / "run/start.lock", 0600);
 }
@@ -122,19 +123,13 @@ class Program {
 
 }  // namespace
 
-bool PrivateService::IsWhole() const {
-  return !fs::exists(StoppedFile(home_)) && LockHolder(home_.worker_lock()) && home_.Listening();
-}
-
 void PrivateService::Start(const std::function<bool()>& has_worker) const {
-  if (IsWhole()) return;
   const Descriptor lock = LockStartAndStop(home_);
   fs::remove(StoppedFile(home_));
   StartMissing(has_worker);
 }
 
 void PrivateService::Revive(const std::function<bool()>& has_worker) const {
-  if (IsWhole()) return;
   const Descriptor lock = LockStartAndStop(home_);
   if (fs::exists(StoppedFile(home_))) {
     throw InputError("the private service was stopped; its jobs go on with the next ftctl command");

@@ -28,7 +28,6 @@ class PrivateService {
   std::vector<std::string> IgnoredSettings() const;
 
  private:
-  bool IsWhole() const;
   void StartMissing(const std::function<bool()>& has_worker) const;
 
   Home home_;
