@@ -9,7 +9,7 @@ ft_library(ft_kernels
 
 # These use instructions that only Hopper has, and no other card calls them.
 ft_library(ft_hopper_kernels
-  SOURCES gemm.cu gemm_adamw.cu gemm_swiglu.cu tensor_map.cu
+  SOURCES gemm.cu gemm_adamw.cu gemm_rope.cu gemm_swiglu.cu tensor_map.cu
           packed_attention_backward.cu packed_attention_forward.cu packed_attention_schedule.cu
   DEPS wheel::cudart)
 set_target_properties(ft_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)

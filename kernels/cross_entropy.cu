@@ -61,7 +61,7 @@ struct alignas(16) OnlineSoftmax {
   // Every thread calls it and gets the result.
   __device__ OnlineSoftmax OverBlock() {
     __shared__ OnlineSoftmax of_warp[kWarp];
-    const int lane = threadIdx.x % kWarp;
+    const int lane = Lane();
     const OnlineSoftmax own = OverWarp();
     __syncthreads();
     if (lane == 0) of_warp[threadIdx.x / kWarp] = own;
@@ -95,7 +95,7 @@ struct Gradient {
 // warp has the L2 cache fetch its next span meanwhile, which after its last one is in `next_row`.
 template <typename T, typename Visit>
 __device__ void Sweep(const T* row, int begin, int end, const T* next_row, Visit visit) {
-  const int lane = threadIdx.x % kWarp;
+  const int lane = Lane();
   const int stride = blockDim.x / kWarp * kSpan;
   begin += threadIdx.x / kWarp * kSpan;
   for (int span = begin; span < end; span += stride) {

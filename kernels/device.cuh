@@ -263,7 +263,7 @@ __device__ float BlockReduce(float value) {
   __shared__ float of_warp[kWarp];
   value = WarpReduce<Op>(value);
   if (blockDim.x == kWarp) return value;
-  const int lane = threadIdx.x % kWarp;
+  const int lane = Lane();
   if (lane == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   value = lane < blockDim.x / kWarp ? of_warp[lane] : Op::kIdentity;

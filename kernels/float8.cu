@@ -1,7 +1,4 @@
-#include <cuda_fp8.h>
-
-#include "kernels/device.cuh"
-#include "kernels/float8.h"
+#include "kernels/float8_math.cuh"
 
 namespace ft::kernels {
 namespace {
@@ -20,43 +17,40 @@ constexpr int kTileRows = kPatchRows * kPatchesDown;
 // As many threads as a warp reads columns, so that each can finish one.
 constexpr int kScanWarps = kVector;
 
+// A block that takes whole columns has few and low patches, so that there are enough threads.
+constexpr int kPatchesAcrossWhole = 4;
+constexpr int kPatchRowsWhole = 8;
+constexpr int kWholeThreads = kFewFloat8Rows / kPatchRowsWhole * kPatchesAcrossWhole;
+
 __device__ int64_t PatchRow() {
   return (int64_t{blockIdx.y} * kPatchesDown + threadIdx.x / kPatchesAcross) * kPatchRows;
 }
 
+template <int kAcross>
 __device__ int64_t PatchColumn(int patch_width) {
-  return (blockIdx.x * kPatchesAcross + threadIdx.x % kPatchesAcross) * patch_width;
+  return (blockIdx.x * kAcross + threadIdx.x % kAcross) * patch_width;
 }
 
-dim3 TileGrid(int count, int64_t rows, int64_t width, int patch_width) {
-  return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows), count);
+dim3 TileGrid(int64_t rows, int64_t width, int patch_width) {
+  return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows));
 }
 
 // Counts the groups that end before this block's row.
 __device__ int GroupOfRow(const int32_t* group_ends, int groups) {
   int group = 0;
-  for (int i = threadIdx.x % kWarp; i < groups - 1; i += kWarp)
-    group += group_ends[i] <= blockIdx.x;
+  for (int i = Lane(); i < groups - 1; i += kWarp) group += group_ends[i] <= blockIdx.x;
   return __reduce_add_sync(kWholeWarp, group);
 }
 
-__device__ uint32_t FourBytes(float a, float b, float c, float d) {
-  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
-         uint32_t{__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)} << 16;
+// The least one that brings `top` down to kFloat8Max, which is 1.75 times 2^8.
+__device__ float PowerOfTwoScale(float top) {
+  return __uint_as_float((__float_as_uint(top) + 0x1FFFFF) & 0x7F800000) * 0x1p-8F;
 }
 
-__device__ float Magnitude(const Floats& x, float so_far) {
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) so_far = fmaxf(so_far, fabsf(x[i]));
-  return so_far;
-}
-
+// The whole block calls it.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
-    QuantizeRowsKernel(const QuantizeArgs args, const int32_t* group_ends) {
-  AwaitPreviousKernel();
-  const float* factors = args.factors + GroupOfRow(group_ends, args.groups) * args.width;
-  const int64_t row = int64_t{blockIdx.x} * args.width;
+__device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float* factors) {
+  const int64_t row = index * args.width;
   const int stride = blockDim.x * kVector;
   const int first = threadIdx.x * kVector;
   const auto factored = [&](const Packed<T>& x, int column) {
@@ -80,12 +74,11 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
     top = Magnitude(read(column), top);
   }
   top = BlockReduce<Max>(top);
-  if (threadIdx.x == 0) args.scales[blockIdx.x] = top / kFloat8Max;
-  const float inverse = kFloat8Max / top;
+  const float scale = args.powers_of_two ? PowerOfTwoScale(top) : top / kFloat8Max;
+  if (threadIdx.x == 0) args.scales[index] = scale;
+  const float inverse = args.powers_of_two ? 1 / scale : kFloat8Max / top;
   const auto write = [&](int column, const Floats& unscaled) {
-    const Floats x = unscaled * inverse;
-    *reinterpret_cast<uint2*>(args.values + row + column) = {FourBytes(x[0], x[1], x[2], x[3]),
-                                                             FourBytes(x[4], x[5], x[6], x[7])};
+    StoreFloat8(args.values + row + column, unscaled * inverse);
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
@@ -97,11 +90,35 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
   }
 }
 
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
+    QuantizeRowsKernel(const QuantizeArgs args, int groups, const int32_t* group_ends) {
+  AwaitPreviousKernel();
+  QuantizeRow<T>(args, blockIdx.x, args.factors + GroupOfRow(group_ends, groups) * args.width);
+}
+
+// A block looks after as many rows as a warp has lanes.
+__global__ void __launch_bounds__(kMaxThreads)
+    MendCopyKernel(const QuantizeArgs args, uint16_t* marks) {
+  constexpr uint16_t kOnlyOverHalf = 1;
+  AwaitPreviousKernel();
+  const int64_t first = blockIdx.x * kWarp;
+  const bool exists = first + Lane() < args.rows;
+  unsigned stale = __ballot_sync(kWholeWarp, exists && marks[first + Lane()] != kOnlyOverHalf);
+  __syncthreads();
+  if (exists && threadIdx.x < kWarp) marks[first + Lane()] = 0;
+  for (; stale != 0; stale &= stale - 1) {
+    QuantizeRow<__nv_bfloat16>(args, first + __ffs(stale) - 1, nullptr);
+  }
+}
+
+int RowThreads(int width) { return ThreadsFor(CeilDiv(width, kHeld * kVector), kMaxThreads); }
+
 // Not a memset, which could not start early.
 __global__ void ClearScalesKernel(const QuantizeArgs args) {
   AwaitPreviousKernel();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < args.groups * args.width) args.scales[i] = kSmallestMagnitude / kFloat8Max;
+  if (i < args.width) args.scales[i] = kSmallestMagnitude / kFloat8Max;
 }
 
 // Raises each column's scale. A warp takes kPatchRows rows. A maximum does not depend on the
@@ -110,7 +127,7 @@ template <typename T>
 __global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const QuantizeArgs args) {
   __shared__ Floats of_warp[kScanWarps][kWarp];
   AwaitPreviousKernel();
-  const int lane = threadIdx.x % kWarp;
+  const int lane = Lane();
   const int warp = threadIdx.x / kWarp;
   // Reading the last row or column again changes no maximum.
   const int column = min((blockIdx.x * kWarp + lane) * kVector, args.width - kVector);
@@ -119,7 +136,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const Qu
   Floats top = {};
 #pragma unroll
   for (int i = 0; i < kPatchRows; ++i) {
-    const int64_t row = blockIdx.z * args.rows + min(first + i, args.rows - 1);
+    const int64_t row = min(first + i, args.rows - 1);
     const Floats x =
         Load<T>(args.x, row * args.width + column) * __shfl_sync(kWholeWarp, factor, i);
 #pragma unroll
@@ -132,50 +149,100 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const Qu
   float largest = 0;
   for (const auto& part : of_warp)
     largest = fmaxf(largest, part[threadIdx.x / kVector][threadIdx.x % kVector]);
-  atomicMax(reinterpret_cast<int*>(args.scales + blockIdx.z * args.width + own),
-            __float_as_int(largest / kFloat8Max));
+  atomicMax(reinterpret_cast<int*>(args.scales + own), __float_as_int(largest / kFloat8Max));
 }
+
+// A thread's rows of one vector of columns. Those past the last are zeros.
+template <typename T, int kRows>
+struct Patch {
+  int64_t row;
+  int64_t column;
+  Packed<T> stored[kRows];
+  float factors[kRows];
+
+  __device__ void Read(const QuantizeArgs& args) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t from = min(row + i, args.rows - 1);
+      stored[i] = LoadPacked<T>(args.x, from * args.width + column);
+      factors[i] = row + i >= args.rows ? 0 : args.factors ? args.factors[from] : 1;
+    }
+  }
+
+  __device__ float At(int i, int j) const { return stored[i][j] * factors[i]; }
+
+  __device__ void WriteTransposed(const QuantizeArgs& args, const Floats& scales) const {
+    struct alignas(kRows) Line {
+      uint32_t words[kRows / 4];
+    };
+    const int64_t padded_rows = RoundUp(args.rows, kFloat8Alignment);
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) {
+      const float inverse = 1 / scales[j];
+      const auto at = [&](int i) { return At(i, j) * inverse; };
+      Line line;
+#pragma unroll
+      for (int i = 0; i < kRows; i += 4)
+        line.words[i / 4] = FourBytes(at(i), at(i + 1), at(i + 2), at(i + 3));
+      *reinterpret_cast<Line*>(args.values + (column + j) * padded_rows + row) = line;
+    }
+  }
+};
 
 template <typename T>
 __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const QuantizeArgs args) {
   AwaitPreviousKernel();
-  const int64_t row = PatchRow();
-  const int64_t column = PatchColumn(kVector);
-  if (row >= args.rows || column >= args.width) return;
-  Packed<T> patch[kPatchRows];
-  float factors[kPatchRows];
-#pragma unroll
-  for (int i = 0; i < kPatchRows; ++i) {
-    const int64_t from = min(row + i, args.rows - 1);
-    patch[i] = LoadPacked<T>(args.x, (blockIdx.z * args.rows + from) * args.width + column);
-    factors[i] = row + i >= args.rows ? 0 : args.factors ? args.factors[from] : 1;
-  }
-  const int64_t out_row = blockIdx.z * args.width + column;
-  const Floats scales = Load<float>(args.scales, out_row);
-  const int64_t padded_rows = RoundUp(args.rows, kPatchRows);
+  Patch<T, kPatchRows> patch = {PatchRow(), PatchColumn<kPatchesAcross>(kVector)};
+  if (patch.row >= args.rows || patch.column >= args.width) return;
+  patch.Read(args);
+  patch.WriteTransposed(args, Load<float>(args.scales, patch.column));
+}
+
+// For a matrix so short that a block can hold whole columns, and so find their scales itself.
+template <typename T>
+__global__ void __launch_bounds__(kWholeThreads)
+    QuantizeWholeColumnsKernel(const QuantizeArgs args) {
+  constexpr int kAcross = kPatchesAcrossWhole;
+  __shared__ Floats of_warp[kWholeThreads / kWarp][kAcross];
+  AwaitPreviousKernel();
+  const int64_t column = PatchColumn<kAcross>(kVector);
+  Patch<T, kPatchRowsWhole> patch = {threadIdx.x / kAcross * kPatchRowsWhole,
+                                     min(column, int64_t{args.width - kVector})};
+  patch.Read(args);
 #pragma unroll
   for (int j = 0; j < kVector; ++j) {
-    const float inverse = 1 / scales[j];
-    const auto at = [&](int i) { return patch[i][j] * factors[i] * inverse; };
-    const auto four = [&](int i) { return FourBytes(at(i), at(i + 1), at(i + 2), at(i + 3)); };
-    *reinterpret_cast<uint4*>(args.values + (out_row + j) * padded_rows + row) = {
-        four(0), four(4), four(8), four(12)};
+    float top = kSmallestMagnitude;
+#pragma unroll
+    for (int i = 0; i < kPatchRowsWhole; ++i) top = fmaxf(top, fabsf(patch.At(i, j)));
+#pragma unroll
+    for (int step = kAcross; step < kWarp; step *= 2) {
+      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, step));
+    }
+    if (Lane() < kAcross) of_warp[threadIdx.x / kWarp][Lane()][j] = top / kFloat8Max;
   }
+  __syncthreads();
+  if (patch.row >= RoundUp(args.rows, kFloat8Alignment) || column >= args.width) return;
+  Floats scales = {};
+  for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
+#pragma unroll
+    for (int j = 0; j < kVector; ++j)
+      scales[j] = fmaxf(scales[j], of_warp[warp][Lane() % kAcross][j]);
+  }
+  if (patch.row == 0) Store<float>(args.scales, column, scales);
+  patch.WriteTransposed(args, scales);
 }
 
 __global__ void __launch_bounds__(kTileThreads)
     TransposeBytesKernel(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out) {
   AwaitPreviousKernel();
   const int64_t row = PatchRow();
-  const int64_t column = PatchColumn(kPatchRows);
+  const int64_t column = PatchColumn<kPatchesAcross>(kPatchRows);
   if (row >= rows || column >= width) return;
   alignas(16) uint32_t patch[kPatchRows][4];
 #pragma unroll
   for (int i = 0; i < kPatchRows; ++i) {
     *reinterpret_cast<uint4*>(patch[i]) =
-        row + i < rows
-            ? *reinterpret_cast<const uint4*>(x + (blockIdx.z * rows + row + i) * width + column)
-            : uint4{};
+        row + i < rows ? *reinterpret_cast<const uint4*>(x + (row + i) * width + column) : uint4{};
   }
 #pragma unroll
   for (int j = 0; j < kPatchRows; ++j) {
@@ -183,37 +250,48 @@ __global__ void __launch_bounds__(kTileThreads)
       return __byte_perm(patch[i][j / 4], patch[i + 1][j / 4], 0x40 + 0x11 * (j % 4));
     };
     const auto four = [&](int i) { return __byte_perm(two(i), two(i + 2), 0x5410); };
-    *reinterpret_cast<uint4*>(out + (blockIdx.z * width + column + j) * RoundUp(rows, kPatchRows) +
-                              row) = {four(0), four(4), four(8), four(12)};
+    *reinterpret_cast<uint4*>(out + (column + j) * RoundUp(rows, kPatchRows) + row) = {
+        four(0), four(4), four(8), four(12)};
   }
 }
 
 }  // namespace
 
-void QuantizeRows(const QuantizeArgs& args, const int32_t* group_ends, Stream stream) {
+void QuantizeRows(const QuantizeArgs& args, int groups, const int32_t* group_ends, Stream stream) {
   Dispatch("QuantizeRows", args.type, [&](auto element) {
-    const int threads = ThreadsFor(CeilDiv(args.width, kHeld * kVector), kMaxThreads);
-    Launch(QuantizeRowsKernel<decltype(element)>, {dim3(args.rows), dim3(threads)}, stream, args,
-           group_ends);
+    Launch(QuantizeRowsKernel<decltype(element)>, {dim3(args.rows), dim3(RowThreads(args.width))},
+           stream, args, groups, group_ends);
   });
+}
+
+void MendCopy(const void* weights, int64_t rows, int width, const Float8Copy& copy, Stream stream) {
+  const QuantizeArgs args = {Type::kBFloat16, rows,        width,       weights,
+                             nullptr,         copy.values, copy.scales, true};
+  Launch(MendCopyKernel, {dim3(CeilDiv(rows, kWarp)), dim3(RowThreads(width))}, stream, args,
+         reinterpret_cast<uint16_t*>(copy.marks));
+  CheckLaunch("MendCopy");
 }
 
 void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
-  Launch(ClearScalesKernel, {dim3(CeilDiv(args.groups * args.width, kMaxThreads)), kMaxThreads},
-         stream, args);
   Dispatch("QuantizeColumns", args.type, [&](auto element) {
-    const dim3 grid = TileGrid(args.groups, args.rows, args.width, kVector);
+    using T = decltype(element);
+    if (args.rows <= kFewFloat8Rows) {
+      const dim3 blocks(CeilDiv(args.width, kPatchesAcrossWhole * kVector));
+      const dim3 threads(RoundUp(CeilDiv(args.rows, kPatchRowsWhole) * kPatchesAcrossWhole, kWarp));
+      return Launch(QuantizeWholeColumnsKernel<T>, {blocks, threads}, stream, args);
+    }
     const dim3 scan(CeilDiv(args.width, kWarp * kVector),
-                    CeilDiv(args.rows, kScanWarps * kPatchRows), args.groups);
-    Launch(ColumnScalesKernel<decltype(element)>, {scan, kScanWarps * kWarp}, stream, args);
-    Launch(QuantizeColumnsKernel<decltype(element)>, {grid, kTileThreads}, stream, args);
+                    CeilDiv(args.rows, kScanWarps * kPatchRows));
+    Launch(ClearScalesKernel, {dim3(CeilDiv(args.width, kMaxThreads)), kMaxThreads}, stream, args);
+    Launch(ColumnScalesKernel<T>, {scan, kScanWarps * kWarp}, stream, args);
+    Launch(QuantizeColumnsKernel<T>, {TileGrid(args.rows, args.width, kVector), kTileThreads},
+           stream, args);
   });
 }
 
-void TransposeBytes(const uint8_t* x, int count, int64_t rows, int64_t width, uint8_t* out,
-                    Stream stream) {
-  Launch(TransposeBytesKernel, {TileGrid(count, rows, width, kPatchRows), kTileThreads}, stream, x,
-         rows, width, out);
+void TransposeBytes(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out, Stream stream) {
+  Launch(TransposeBytesKernel, {TileGrid(rows, width, kPatchRows), kTileThreads}, stream, x, rows,
+         width, out);
   CheckLaunch("TransposeBytes");
 }
 

@@ -16,6 +16,10 @@ struct StoreEpilogue : PlainEpilogue<StoreEpilogue> {
   }
 };
 
+struct SquaringEpilogue : StoreEpilogue {
+  static constexpr bool kSquares = true;
+};
+
 }  // namespace
 
 GemmRounds CountRounds(const GemmArgs& args) {
@@ -32,7 +36,7 @@ void Gemm(const GemmArgs& args, const Operand& out, Stream stream) {
   } else if (args.form == GemmForm::kInputGradient) {
     LaunchInEitherPrecision<GemmForm::kInputGradient>(args, epilogue, stream);
   } else {
-    LaunchGemm<Layout<GemmForm::kWeightGradient>>(args, epilogue, stream);
+    LaunchGemm<Layout<GemmForm::kWeightGradient>>(args, SquaringEpilogue{epilogue}, stream);
   }
 }
 

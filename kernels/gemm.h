@@ -1,10 +1,12 @@
 #pragma once
 
 #include "kernels/adamw.h"
+#include "kernels/float8.h"
+#include "kernels/rope.h"
 #include "kernels/types.h"
 
-// Hopper's matmuls with more work folded in than cuBLAS takes: LoRA's terms, SwiGLU, experts and
-// AdamW. Everything that is not FP8 or said to be fp32 is bf16.
+// Hopper's matmuls with more work folded in than cuBLAS takes: LoRA's terms, RoPE, SwiGLU, experts
+// and AdamW. Everything that is not FP8 or said to be fp32 is bf16.
 namespace ft::kernels {
 
 constexpr int kMaxTerms = 3;
@@ -48,13 +50,16 @@ struct GemmArgs {
   // sums to 14 bits. For terms of mixed signs that adds an error of 0.5% at a depth of 28,672 to
   // FP8's own 4%.
   bool float8 = false;
-  // For FP8. Null stands for ones.
+  // Unless they are stored as for kInputGradient. There are then no column scales.
+  bool turned = false;
   const float* row_scales = nullptr;
-  const float* column_scales = nullptr;  // [groups, columns]
+  const float* column_scales = nullptr;  // [groups, columns]. Null stands for ones.
 
   int term_count = 0;
-  GemmTerm terms[kMaxTerms];  // NOLINT(*-avoid-c-arrays): kernels index it.
-  const void* bias = nullptr;
+  GemmTerm terms[kMaxTerms];   // NOLINT(*-avoid-c-arrays): kernels index it.
+  const void* bias = nullptr;  // For kOutput.
+  // For a weight's gradient: kSquareParts numbers, to whose sum its squares are added. May be null.
+  float* squares = nullptr;
 
   // For experts: where each group of rows ends, and each has its own right operands. In a weight's
   // gradient the groups divide the depth, and each has its own output.
@@ -72,6 +77,9 @@ GemmRounds CountRounds(const GemmArgs& args);
 
 void Gemm(const GemmArgs& args, const Operand& out, Stream stream);
 
+// The output is `in.qkv`, which is not written. For heads that RopeFuses, without QK-norm.
+void GemmAndRope(const GemmArgs& args, const RopeInputs& in, const Heads& out, Stream stream);
+
 struct GemmSwiglu {
   void* gate_up;           // [rows, 2 * width]
   void* activation;        // [rows, width]
@@ -86,7 +94,9 @@ void GemmAndSwiglu(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream
 // written unless it is null.
 void GemmAndSwigluBackward(const GemmArgs& args, const GemmSwiglu& swiglu, Stream stream);
 
-// The weight gradient is that of `update.weights`, which are bf16.
-void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, Stream stream);
+// The product is the gradient of `update.weights`, which are bf16. Unless its values are null,
+// `copy` gets the new weights under its old scales, and must then go through MendCopy.
+void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, const Float8Copy& copy,
+                  Stream stream);
 
 }  // namespace ft::kernels

@@ -1,4 +1,5 @@
 #include "kernels/adamw_vector.cuh"
+#include "kernels/float8_math.cuh"
 #include "kernels/gemm_kernel.cuh"
 
 namespace ft::kernels {
@@ -8,13 +9,15 @@ using namespace gemm;
 
 struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
   static constexpr int kFinisherWarps = 11;
+  static constexpr bool kSquares = true;
 
   AdamWArgs args;
+  Float8Copy copy;
   int columns;
 
-  // The weights and the two moments.
   struct Inputs {
-    Vector stored[3];
+    Vector stored[3];  // The weights and the two moments.
+    float scale;       // Of the copy.
   };
 
   __device__ int64_t OffsetOf(Place at) const { return int64_t{at.row} * columns + at.column; }
@@ -23,7 +26,8 @@ struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
     const auto read = [&](const void* array) {
       return LoadInOrder(static_cast<const BFloat16*>(array) + OffsetOf(at));
     };
-    return {{read(args.weights), read(args.first_moment), read(args.second_moment)}};
+    return {{read(args.weights), read(args.first_moment), read(args.second_moment)},
+            copy.values ? copy.scales[at.row] : 1};
   }
 
   __device__ void Prefetch(Place at, int count) const {
@@ -37,7 +41,15 @@ struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
     AdamWUpdate update;
 
     __device__ void Finish(const Vector* outputs, const Inputs& in, Place at) const {
-      UpdateVector(epilogue.args, update, epilogue.OffsetOf(at), outputs[0].Widen(), in.stored);
+      const int64_t offset = epilogue.OffsetOf(at);
+      const Vector weights =
+          UpdateVector(epilogue.args, update, offset, outputs[0].Widen(), in.stored);
+      const Float8Copy& copy = epilogue.copy;
+      if (!copy.values) return;
+      const Floats scaled = weights.Widen() * (1 / in.scale);
+      StoreFloat8(copy.values + offset, scaled);
+      const float top = Magnitude(scaled, 0);
+      if (top > kFloat8Max / 2) copy.marks[2 * at.row + (top > kFloat8Max)] = 1;
     }
   };
 
@@ -47,9 +59,11 @@ struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
 
 }  // namespace
 
-void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, Stream stream) {
-  LaunchGemm<Layout<GemmForm::kWeightGradient>>(
-      args, AdamWEpilogue{{}, update, args.product.columns}, stream);
+void GemmAndAdamW(const GemmArgs& args, const AdamWArgs& update, const Float8Copy& copy,
+                  Stream stream) {
+  const AdamWEpilogue epilogue = {{}, update, copy, args.product.columns};
+  args.float8 ? LaunchGemm<Layout<GemmForm::kOutput, true>>(args, epilogue, stream)
+              : LaunchGemm<Layout<GemmForm::kWeightGradient>>(args, epilogue, stream);
 }
 
 }  // namespace ft::kernels

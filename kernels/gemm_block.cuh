@@ -27,6 +27,13 @@ constexpr int kStageBytes = kLeftBytes + kStrips * kStripBytes;
 // A half is the first or the last eight of each multiplier warp's rows.
 constexpr int kTrayLines = kTileRows / 2;
 
+// A multiplier thread's.
+constexpr int kSumsOfStrip = 32;
+constexpr int kSums = kStrips * kSumsOfStrip;
+// One instruction sums over this much of a line.
+constexpr int kStepBytes = 32;
+constexpr int kSteps = kLineBytes / kStepBytes;
+
 struct Memory {
   char stages[kStages][kStageBytes];
   char tray[kStrips][kTrayLines * kLineBytes];
@@ -53,7 +60,7 @@ __device__ inline bool Elected() {
 
 // A place in the ring.
 struct Stage {
-  int index = 0;
+  unsigned index = 0;
   int parity = 0;
 
   __device__ Shared start() const { return SharedAddress(BlockMemory().stages[index]); }
@@ -96,11 +103,13 @@ struct Tray {
 };
 
 // An operand is crosswise if its lines run across the summed dimension.
-template <GemmForm kForm, bool kIsFloat8 = false>
+template <GemmForm kForm, bool kIsFloat8 = false, bool kIsTurned = false>
 struct Layout {
   static constexpr bool kFloat8 = kIsFloat8;
+  static constexpr bool kForward = kForm == GemmForm::kOutput;
   static constexpr bool kLeftCrosswise = kForm == GemmForm::kWeightGradient;
-  static constexpr bool kRightCrosswise = kForm != GemmForm::kOutput && !kFloat8;
+  static constexpr bool kTurned = kIsTurned;
+  static constexpr bool kRightCrosswise = kTurned || (!kForward && !kFloat8);
   static constexpr int kElementBytes = kFloat8 ? 1 : 2;
   static constexpr int kStageDepth = kLineBytes / kElementBytes;
   using OfTerms = Layout<kForm>;
@@ -124,6 +133,7 @@ struct Problem {
   const float* row_scales;
   const float* column_scales;
   const uint32_t* bias;
+  float* squares;
   Epilogue epilogue;
 
   __device__ int ColumnOf(const Tile& tile, int strip) const {

@@ -23,6 +23,12 @@ struct PlainEpilogue {
   static constexpr int kBatch = 1;
   // Whether it takes the left and right halves of the columns together.
   static constexpr bool kGated = false;
+  // Whether it can add up the output's squares.
+  static constexpr bool kSquares = false;
+
+  // The multipliers' last work on their fp32 sums, as Direct lays them out.
+  template <int kCount>
+  __device__ void Adjust(float (& /*sums*/)[kCount], const Tile&, int /*warp*/) const {}
 
   // What else it needs for a vector. They are read a batch ahead.
   struct Inputs {};
@@ -64,7 +70,7 @@ class Finisher {
   __device__ explicit Finisher(const Problem<L, Epilogue>& problem)
       : problem_(problem), thread_(threadIdx.x - kMultiplierWarps * kWarp) {}
 
-  __device__ void Run() const {
+  __device__ void Run() {
     const auto& work = problem_.epilogue.Start();
     TileWalk walk(problem_.tiling);
 
@@ -75,6 +81,9 @@ class Finisher {
         FinishHalf(work, tile, half);
       }
     }
+    if (!Epilogue::kSquares || !problem_.squares) return;
+    const float squares = WarpReduce<Add>(squares_);
+    if (Lane() == 0) problem_.squares[blockIdx.x * kWarps + thread_ / kWarp] += squares;
   }
 
  private:
@@ -97,7 +106,7 @@ class Finisher {
   }
 
   template <typename Work>
-  __device__ void FinishHalf(const Work& work, const Tile& tile, int half) const {
+  __device__ void FinishHalf(const Work& work, const Tile& tile, int half) {
     const int shift = __ffs(tile.strips / kOutputs * kVectorsOfStrip) - 1;
     const int vector = thread_ & ((1 << shift) - 1);
     const int strip = vector / kVectorsOfStrip * kOutputs;
@@ -132,7 +141,9 @@ class Finisher {
       const auto finish = [&](int rows) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (i < rows) work.Finish(outputs[i], inputs.at[i], {tile.group, row + i, column});
+          if (i >= rows) continue;
+          work.Finish(outputs[i], inputs.at[i], {tile.group, row + i, column});
+          if (Epilogue::kSquares) squares_ += Dot(outputs[i][0].Widen(), outputs[i][0].Widen());
         }
       };
       // Without branches between them, a batch's rows hide each other's latencies.
@@ -145,6 +156,7 @@ class Finisher {
 
   const Problem<L, Epilogue>& problem_;
   int thread_;
+  float squares_ = 0;
 };
 
 }  // namespace ft::kernels::gemm

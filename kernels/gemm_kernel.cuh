@@ -6,6 +6,8 @@
 // The persistent kernel, its loader, and its launch.
 namespace ft::kernels::gemm {
 
+constexpr int kCrosswiseLines = kStripBytes / kLineBytes;
+
 // Where a tile's operands start, along the depth and among the maps' matrices.
 struct Origin {
   int depth;
@@ -27,9 +29,12 @@ __device__ void LoadStage(const P& problem, const Factors& factors, const Tile& 
   }
   const int blocks = problem.tiling.blocks;
   for (int strip = blockIdx.x & (blocks - 1); strip < tile.strips; strip += blocks) {
-    const int column = problem.ColumnOf(tile, strip) - factors.first_column;
-    const Corner corner = L::kRightCrosswise ? Corner{column, origin.depth, origin.right_matrix}
-                                             : Corner{origin.depth, column, origin.right_matrix};
+    // A crosswise line of FP8 is two strips wide, and each of their places takes half of the depth.
+    const int part = L::kTurned ? strip % 2 : 0;
+    const int column = problem.ColumnOf(tile, strip - part) - factors.first_column;
+    const int depth = origin.depth + part * kCrosswiseLines;
+    const Corner corner = L::kRightCrosswise ? Corner{column, depth, origin.right_matrix}
+                                             : Corner{depth, column, origin.right_matrix};
     const Shared to = stage.start() + kLeftBytes + strip * kStripBytes;
     blocks == 2 ? LoadTileForPair(factors.right, corner, to, stage.full())
                 : LoadTile(factors.right, corner, to, stage.full());
@@ -43,19 +48,24 @@ __device__ void LoadOperands(const Problem<L, Epilogue>& problem) {
   const Tiling& tiling = problem.tiling;
   Stage stage;
   TileWalk walk(tiling);
-  for (Tile tile = walk.Next();; tile = walk.Next()) {
+  // Every other tile sums from the far end, which the last round has left in the L2 cache. Not in
+  // the forward pass, where a row's result should not depend on its place in the batch.
+  bool from_far_end = false;
+  for (Tile tile = walk.Next();; tile = walk.Next(), from_far_end ^= !L::kForward) {
     stage.AwaitEmpty();
     stage.tile() = tile;
     if (tile.strips == 0) break;
+    const int stages = max(1, (tile.depth + L::kStageDepth - 1) / L::kStageDepth);
     Origin origin = {0, 0, tile.group};
     if (tiling.groups_divide_depth) {
-      const int stages = max(1, (tile.depth + L::kStageDepth - 1) / L::kStageDepth);
       origin = {tile.depth - stages * L::kStageDepth, walk.begin(), walk.begin()};
     }
-    do {
+    if (from_far_end) origin.depth += (stages - 1) * L::kStageDepth;
+    for (int i = 0; i < stages; ++i) {
       stage.AwaitEmpty();
       LoadStage<L>(problem, problem.product, tile, origin, stage);
-    } while ((origin.depth += L::kStageDepth) < tile.depth);
+      origin.depth += from_far_end ? -L::kStageDepth : L::kStageDepth;
+    }
     for (int i = 0; i < problem.term_count; ++i) {
       const Factors& term = problem.terms[i];
       if (!problem.Touches(term, tile)) continue;
@@ -77,7 +87,7 @@ template <typename L, typename Epilogue>
 __global__ void __launch_bounds__(kThreads<Epilogue>, 1)
     GemmKernel(const __grid_constant__ Problem<L, Epilogue> problem) {
   if (threadIdx.x == 0) {
-    for (int i = 0; i < kStages; ++i) {
+    for (unsigned i = 0; i < kStages; ++i) {
       Stage{i}.full().Initialize(1);
       Stage{i}.empty().Initialize(kMultiplierWarps * problem.tiling.blocks);
     }
@@ -92,7 +102,9 @@ __global__ void __launch_bounds__(kThreads<Epilogue>, 1)
 
   // Of the registers that the block starts with, the multipliers take what they need.
   constexpr int kRegisters = 65536 / kThreads<Epilogue> / 8 * 8;
-  constexpr int kOfMultiplier = kNarrow<Epilogue> ? 120 : 184;
+  constexpr int kOfMultiplier = kNarrow<Epilogue>                             ? 120
+                                : L::kTurned && Epilogue::kFinisherWarps == 3 ? 208
+                                                                              : 184;
   constexpr int kOthers = kThreads<Epilogue> / kWarp - kMultiplierWarps;
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < kMultiplierWarps) {
@@ -120,7 +132,7 @@ Factors FactorsOf(const GemmArgs& args, const GemmTerm& term) {
       matrices.count = term.depth + 1;
       matrices.matrix_pitch = x.pitch;
     }
-    return TileMap(matrices, L::kElementBytes, crosswise ? L::kStageDepth : tile_size);
+    return TileMap(matrices, L::kElementBytes, crosswise ? kCrosswiseLines : tile_size);
   };
   return {map(term.left, args.rows, 1, L::kLeftCrosswise, kTileRows),
           map(term.right, term.columns, args.groups, L::kRightCrosswise, kGemmColumns), term.depth,
@@ -136,6 +148,7 @@ void LaunchGemm(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
                                   args.row_scales,
                                   args.column_scales,
                                   static_cast<const uint32_t*>(args.bias),
+                                  args.squares,
                                   epilogue};
   for (int i = 0; i < args.term_count; ++i) {
     problem.terms[i] = FactorsOf<typename L::OfTerms>(args, args.terms[i]);
@@ -149,6 +162,9 @@ void LaunchGemm(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
 
 template <GemmForm kForm, typename Epilogue>
 void LaunchInEitherPrecision(const GemmArgs& args, const Epilogue& epilogue, Stream stream) {
+  if constexpr (kForm == GemmForm::kInputGradient) {
+    if (args.turned) return LaunchGemm<Layout<kForm, true, true>>(args, epilogue, stream);
+  }
   args.float8 ? LaunchGemm<Layout<kForm, true>>(args, epilogue, stream)
               : LaunchGemm<Layout<kForm>>(args, epilogue, stream);
 }

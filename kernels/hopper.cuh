@@ -116,6 +116,30 @@ __device__ inline void LoadTileForPair(const CUtensorMap& map, Corner at, Shared
       : "memory");
 }
 
+__device__ inline uint32_t ReadWord(Shared from) {
+  uint32_t word = 0;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+__device__ inline void WriteWord(Shared to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements, a word of each to a thread. Each lane names one line.
+__device__ inline void ReadMatricesTransposed(Shared line, uint32_t* words) {
+  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(line)
+               : "memory");
+}
+
+__device__ inline void WriteMatrices(Shared line, const uint32_t* words) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(line),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // A warp's 16 lines of 64 16-bit elements, laid out as an accumulator is. Word 2 j + i holds line
 // 8 i + lane / 4, columns 8 j + 2 (lane % 4) and the next, as do floats 4 j + 2 i and the next.
 struct Fragment {
@@ -126,8 +150,7 @@ struct Fragment {
   uint32_t words[kWords];
 
   __device__ static Shared Address(Shared lines, int word) {
-    const int lane = threadIdx.x % kWarp;
-    return Swizzled(lines, lane % kLines, word / 2 + lane / kLines);
+    return Swizzled(lines, Lane() % kLines, word / 2 + Lane() / kLines);
   }
 
   __device__ void Read(Shared lines) {
@@ -142,12 +165,7 @@ struct Fragment {
 
   __device__ void Write(Shared lines) const {
 #pragma unroll
-    for (int i = 0; i < kWords; i += 4) {
-      asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       Address(lines, i)),
-                   "r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3])
-                   : "memory");
-    }
+    for (int i = 0; i < kWords; i += 4) WriteMatrices(Address(lines, i), words + i);
   }
 };
 
@@ -176,6 +194,12 @@ template <int kCount>
 __device__ void Pin(float (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int kCount>
+__device__ void Pin(uint32_t (&words)[kCount]) {
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word));
 }
 
 // For wgmma's operand lists: accumulators as constraints, and as the text that names them.

@@ -118,7 +118,7 @@ struct Sums {
   // Adds `dy`, or its transpose, times `thin`.
   template <bool kTransposed>
   __device__ void Add(const Tile<kTile>& dy, const Tile<kRank>& thin) {
-    const unsigned lane = threadIdx.x % kWarp;
+    const unsigned lane = Lane();
 #pragma unroll
     for (int k = 0; k < kTile; k += 16) {
       uint4 a[kWarpRows / 16];
@@ -143,7 +143,7 @@ struct Sums {
 
   // To `out` [rows, rank].
   __device__ void Write(float* out, int rows, int rank) const {
-    const int first = FirstRow() + threadIdx.x % kWarp / 4;
+    const int first = FirstRow() + Lane() / 4;
     out += first * rank + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += 8) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/rope.h"
 #include "kernels/types.h"
 
 // Causal attention over packed rows, for Hopper only. Row bounds are read on the device, so a CUDA
@@ -38,11 +39,19 @@ struct PackedAttentionArgs {
 };
 void PackedAttention(const PackedAttentionArgs& args, Stream stream);
 
+// [tokens, heads, head_dim], with `pitch` elements from one token to the next.
+struct PackedHeads {
+  void* data;
+  int pitch;
+};
+
 struct PackedGradients {
   const void* d_output;
-  void* dq;
-  void* dk;
-  void* dv;
+  PackedHeads dq;
+  PackedHeads dk;
+  PackedHeads dv;
+  // Unless they are null, dq and dk are turned back by these. For heads that RopeFuses.
+  Angles angles;
   void* scratch;
 };
 int64_t PackedScratchBytes(const PackedShape& shape);

@@ -3,6 +3,7 @@
 
 #include "kernels/packed_attention_block.cuh"
 #include "kernels/packed_attention_statistics.cuh"
+#include "kernels/rope_sums.cuh"
 
 namespace ft::kernels {
 namespace packed {
@@ -148,10 +149,21 @@ struct Backward {
     }
   }
 
-  __device__ void Store(float (&sums)[kDim / 2], float factor, void* to, int heads, const Job& job,
+  __device__ void Store(const float (&sums)[kDim / 2], PackedHeads to, const Job& job,
                         Part part) const {
-    ScaleLines(sums, {factor, factor});
-    StorePart<T>(sums, {to, heads, problem.head_dim}, job.row, part, block.Staging());
+    StorePart<T>(sums, to, problem.head_dim, job.row, part, block.Staging());
+  }
+
+  // For dq and dk.
+  __device__ void ScaleAndStore(float (&sums)[kDim / 2], PackedHeads to, const Job& job,
+                                Part part) const {
+    ScaleLines(sums, {problem.scale, problem.scale});
+#pragma unroll
+    for (int half = 0; params.gradients.angles.table && half < 2; ++half) {
+      const int position = min(part.tile * kTile + LineOf(2 * half), job.row.length - 1);
+      TurnSums<kDim>(sums, half, 1, params.gradients.angles, job.row.start + position, -1);
+    }
+    Store(sums, to, job, part);
   }
 
   // A tile's arithmetic is done while the tensor cores add the tile before it to dq.
@@ -195,7 +207,7 @@ struct Backward {
     StartAdding<T>(dq, d_scores, Slot{block.stream.Slot(turn)}.first());
     Await<0>(dq);
     block.stream.Release(turn++);
-    Store(dq, problem.scale, params.gradients.dq, problem.q_heads, job, part);
+    ScaleAndStore(dq, params.gradients.dq, job, part);
     block.stream.Skip(turn, streamed.end - seen.end);
   }
 
@@ -246,8 +258,8 @@ struct Backward {
     Await<0>(dk);
     Pin(dv);
     block.stream.Release(turn++);
-    Store(dv, 1, params.gradients.dv, problem.kv_heads, job, job.KeyPart(index));
-    Store(dk, problem.scale, params.gradients.dk, problem.kv_heads, job, job.KeyPart(index));
+    Store(dv, params.gradients.dv, job, job.KeyPart(index));
+    ScaleAndStore(dk, params.gradients.dk, job, job.KeyPart(index));
     block.stream.Skip(turn, (streamed.end - seeing.end) * problem.group);
   }
 

@@ -136,8 +136,8 @@ struct Forward {
           softmax.most[half] * problem.scale + __logf(sum);
     }
     ScaleLines(output, inverse);
-    StorePart<T>(output, {params.output, problem.q_heads, problem.head_dim}, row, part,
-                 block.Staging());
+    StorePart<T>(output, {params.output, problem.q_heads * problem.head_dim}, problem.head_dim, row,
+                 part, block.Staging());
   }
 
   __device__ void Compute(int index) {

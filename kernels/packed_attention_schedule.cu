@@ -17,14 +17,14 @@ struct Rows {
   template <typename Op, typename Term>
   __device__ float Reduce(Term term) const {
     float result = Op::kIdentity;
-    for (int row = threadIdx.x % kWarp; row < count; row += kWarp) result = Op()(result, term(row));
+    for (int row = Lane(); row < count; row += kWarp) result = Op()(result, term(row));
     return WarpReduce<Op>(result);
   }
 
   template <typename Term>
   __device__ int Count(Term term) const {
     int sum = 0;
-    for (int row = threadIdx.x % kWarp; row < count; row += kWarp) sum += term(row);
+    for (int row = Lane(); row < count; row += kWarp) sum += term(row);
     return __reduce_add_sync(kWholeWarp, sum);
   }
 };
@@ -45,7 +45,7 @@ __device__ void ListJobs(const JobList& list, const Rows& rows, int row) {
         [&](int other) { return max(0, jobs_of(other) - lighter - (other < row ? 0 : 1)); });
     const int first_tile =
         rows.Count([&](int other) { return other < row ? rows.Tiles(other) : 0; });
-    if (threadIdx.x % kWarp != 0) continue;
+    if (Lane() != 0) continue;
     list.entries[place] = {rows.bounds[row], rows.Length(row), first_tile, index};
   }
 }

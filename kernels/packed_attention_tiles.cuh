@@ -153,10 +153,7 @@ template <typename T, int kLines, int kColumns>
 __device__ void StartAdding(float (&sums)[kColumns / 2], RegisterTile<kLines>& a,
                             SharedTile<kLines, kColumns> b) {
 #pragma unroll
-  for (Fragment& panel : a.panels) {
-#pragma unroll
-    for (uint32_t& word : panel.words) asm volatile("" : "+r"(word));
-  }
+  for (Fragment& panel : a.panels) Pin(panel.words);
   Pin(sums);
   BeginMultiplies();
 #pragma unroll
@@ -193,24 +190,17 @@ __device__ void Mask(float (&scores)[kSums], int lead, int window) {
   }
 }
 
-// A dense [tokens, heads, head_dim].
-struct Heads {
-  void* data;
-  int count;
-  int width;
-};
-
 // Writes the tokens of `part` that are in its row. `staging` is a Fragment of the warp's own, which
 // turns a thread's pairs into whole lines.
 template <typename T, int kSums>
-__device__ void StorePart(const float (&sums)[kSums], Heads to, const Entry& row, Part part,
-                          Shared staging) {
+__device__ void StorePart(const float (&sums)[kSums], PackedHeads to, int width, const Entry& row,
+                          Part part, Shared staging) {
   const RegisterTile<2 * kSums> tile = Rounded<T>(sums);
   const int position = part.tile * kTile + FirstLineOfWarp() + Lane() / 8;
   const int column = Lane() % 8 * kVector;
-  const int pitch = to.count * to.width;
-  T* const first = static_cast<T*>(to.data) + int64_t{row.start + position} * pitch +
-                   part.head * to.width + column;
+  const int pitch = to.pitch;
+  T* const first =
+      static_cast<T*>(to.data) + int64_t{row.start + position} * pitch + part.head * width + column;
 #pragma unroll
   for (int panel = 0; panel < 2 * kSums / kPanel; ++panel) {
     tile.panels[panel].Write(staging);
@@ -224,7 +214,7 @@ __device__ void StorePart(const float (&sums)[kSums], Heads to, const Entry& row
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Fragment::kLines / 4; ++i) {
-      if (position + 4 * i >= row.length || panel * kPanel + column >= to.width) continue;
+      if (position + 4 * i >= row.length || panel * kPanel + column >= width) continue;
       *reinterpret_cast<uint4*>(first + 4 * i * pitch + panel * kPanel) = chunks[i];
     }
   }

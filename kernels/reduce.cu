@@ -5,6 +5,8 @@ namespace ft::kernels {
 namespace {
 
 constexpr int kThreads = 256;
+// About as many as an H200 runs at once.
+constexpr int kSquareBlocks = 1024;
 
 // A block sums one vector of columns, and a pair of lanes reads it from a part.
 __global__ void __launch_bounds__(kThreads, 1) SumPartsKernel(const SumPartsArgs args) {
@@ -22,7 +24,7 @@ __global__ void __launch_bounds__(kThreads, 1) SumPartsKernel(const SumPartsArgs
   for (int step = 2; step < kWarp; step *= 2) {
     for (float* x : {&sum.x, &sum.y, &sum.z, &sum.w}) *x += __shfl_xor_sync(kWholeWarp, *x, step);
   }
-  if (threadIdx.x % kWarp < 2) of_warp[threadIdx.x / kWarp][half] = sum;
+  if (Lane() < 2) of_warp[threadIdx.x / kWarp][half] = sum;
   __syncthreads();
   if (threadIdx.x != 0) return;
   const auto [out, accumulate] = blockIdx.y == 0 ? args.first : args.second;
@@ -35,15 +37,15 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     SumSquaresKernel(const void* x, int64_t size, float* parts) {
   AwaitPreviousKernel();
-  constexpr int64_t kStride = int64_t{kSquareParts} * kThreads * kVector;
+  const int stride = gridDim.x * kThreads * kVector;
   float sum = 0;
 #pragma unroll 4
-  for (int64_t i = (blockIdx.x * kThreads + threadIdx.x) * kVector; i < size; i += kStride) {
+  for (int64_t i = (blockIdx.x * kThreads + threadIdx.x) * kVector; i < size; i += stride) {
     const Floats values = Load<T>(x, i);
     sum += Dot(values, values);
   }
   sum = BlockReduce<Add>(sum);
-  if (threadIdx.x == 0) parts[blockIdx.x] = sum;
+  if (threadIdx.x == 0) parts[blockIdx.x] += sum;
 }
 
 }  // namespace
@@ -56,8 +58,8 @@ void SumParts(const SumPartsArgs& args, Stream stream) {
 
 void SumSquares(Array x, int64_t size, float* parts, Stream stream) {
   Dispatch("SumSquares", x.type, [&](auto element) {
-    Launch(SumSquaresKernel<decltype(element)>, {kSquareParts, kThreads}, stream, x.data, size,
-           parts);
+    const unsigned blocks = std::min<int64_t>(kSquareBlocks, CeilDiv(size, kThreads * kVector));
+    Launch(SumSquaresKernel<decltype(element)>, {blocks, kThreads}, stream, x.data, size, parts);
   });
 }
 

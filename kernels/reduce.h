@@ -18,9 +18,10 @@ struct SumPartsArgs {
 };
 void SumParts(const SumPartsArgs& args, Stream stream);
 
-constexpr int kSquareParts = 1024;
+// One for each warp that finishes a matmul's tiles, on the largest card.
+constexpr int kSquareParts = 2048;
 
-// Writes kSquareParts numbers that add up to the sum of the squares of `x`.
+// Adds the squares of `x` to the sum of kSquareParts numbers.
 void SumSquares(Array x, int64_t size, float* parts, Stream stream);
 
 }  // namespace ft::kernels

@@ -80,11 +80,10 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
       Floats exact = carries[i].Lost<T>(x[i]);
       x[i] += delta[i].Widen();
       exact += x[i];
-      // The backward pass and recomputation see the rounded sum, so the norm must too.
       const Packed<T> sum = Narrow<T>(args.settle ? exact : x[i]);
       StorePacked(args.sum, row + Column(i), sum);
-      x[i] = sum.Widen();
-      if (args.carry) Carries::At(args.carry, row + Column(i)) = Carries::Of<T>(exact, x[i]);
+      if (args.carry) Carries::At(args.carry, row + Column(i)) = Carries::Of<T>(exact, sum.Widen());
+      if (args.settle) x[i] = sum.Widen();
     }
     squares += Dot(x[i], x[i]);
   }

@@ -20,7 +20,9 @@ struct AddRmsNormArgs {
   void* normed;
   float* inverse_rms;  // [rows]
   int8_t* carry;       // Of x, replaced by that of `sum`. May be null.
-  bool settle;         // Whether `sum` takes the carry in, or only passes it on.
+  // If so, `sum` takes the carry in, and is normalised as it is stored. If not, it passes the carry
+  // on, and is normalised before it is rounded.
+  bool settle;
 };
 void AddRmsNorm(const AddRmsNormArgs& args, Stream stream);
 

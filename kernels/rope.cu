@@ -92,7 +92,7 @@ struct Head {
 
 __device__ Halves ReadAngle(const RopeInputs& in, const Seat& seat, int64_t token) {
   if (!seat.active) return {};
-  return seat.Read<float>(in.table, int64_t{in.positions[token]} * in.head_dim);
+  return seat.Read<float>(in.angles.table, int64_t{in.angles.positions[token]} * in.head_dim);
 }
 
 template <typename T, bool kNorm>

@@ -10,16 +10,23 @@ constexpr bool RopeTakes(int64_t head_dim) {
   return head_dim % (2 * kVector) == 0 && head_dim <= kMaxHeadDim;
 }
 
+// Whether Hopper's matmul and attention can turn such heads before they round them.
+constexpr bool RopeFuses(int64_t head_dim) { return head_dim == 64 || head_dim == 128; }
+
+struct Angles {
+  const int32_t* positions;  // [tokens]
+  const float* table;        // [positions, head_dim]: the cosines, then the sines.
+};
+
 struct RopeInputs {
   Type type;
   int64_t tokens;
   int q_heads;
   int kv_heads;
   int head_dim;
-  const void* qkv;           // [tokens, q_heads + 2 * kv_heads, head_dim]
-  const int32_t* positions;  // [tokens]
-  const float* table;        // [positions, head_dim]: the cosines, then the sines.
-  const void* q_norm;        // [head_dim]. Null, with `k_norm`, for a model without QK-norm.
+  const void* qkv;  // [tokens, q_heads + 2 * kv_heads, head_dim]
+  Angles angles;
+  const void* q_norm;  // [head_dim]. Null, with `k_norm`, for a model without QK-norm.
   const void* k_norm;
   float epsilon;
 };

@@ -132,7 +132,8 @@ def test_verify_passes_where_kernels_are_fused(trainer, models, name, sizes, key
     spec = job(trainer, models.weightless(name, **sizes), token_rows(8, longest=500))
     spec |= {"init": "random", "train.batch_size": 8, "train.precision": precision}
     [folder] = artifacts(trainer.run(spec | keys, "--verify"), "REPORT")
-    assert ", SwigluBackward>" in (folder / "fast.txt").read_text()
+    table = (folder / "fast.txt").read_text()
+    assert ", SwigluBackward>" in table and ("RopeEpilogue" in table) == (name == "qwen2")
 
 
 def kernel_names(run):
@@ -157,9 +158,9 @@ def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models):
 def test_verify_passes_on_factored_gradients_in_float8(trainer, models):
     spec = job(trainer, models.weightless(**VERY_WIDE)) | {"init": "random"}
     [folder] = artifacts(trainer.run(spec | {"train.precision": "float8"}, "--verify"), "REPORT")
-    # Whole gradients would need the weights quantised by columns too.
-    assert "TransposeBytes" in (table := (folder / "fast.txt").read_text())
-    assert "QuantizeColumns" not in table
+    # Whole gradients would need a transpose of each output's gradient.
+    assert "QuantizeWholeColumns" in (table := (folder / "fast.txt").read_text())
+    assert "TransposeBytes" not in table
 
 
 def test_packed_weights_give_the_resident_losses_exactly(trainer, models):

@@ -68,7 +68,8 @@ def test_dropout_is_the_same_however_a_step_is_split_or_recomputed(trainer, mode
 
 
 @pytest.mark.parametrize(
-    "name, precision", [("llama", "bfloat16"), ("qwen3", "float16"), ("qwen3_moe", "float32")]
+    "name, precision",
+    [("llama", "bfloat16"), ("qwen3", "float16"), ("qwen3_moe", "float32"), ("qwen2", "float8")],
 )
 def test_streamed_weights_give_the_resident_losses(trainer, models, name, precision):
     keys = {"lora": {}, "train.precision": precision, "train.recompute": "full"}

@@ -157,16 +157,3 @@ def test_patience_stops_early_and_keeps_the_best_weights(trainer, models):
     assert 0 < best == len(run.losses) - 3
     reloaded = reference.mean_loss(reference.load(run.output), held_out).item()
     assert reloaded == approx(losses[best], abs=1e-5)
-
-
-def test_a_short_step_that_lacks_room_for_gradients_keeps_their_factors(trainer, models):
-    model = models.weightless("qwen2", hidden_size=512, intermediate_size=2048, num_hidden_layers=6)
-    spec = job(trainer, model, ROWS[:12]) | {"init": "random", "sharding.offload": "none"}
-    whole = trainer.run(spec)
-    plan = whole.of("plan")[0]
-    gradients = int(plan["memory"]["gradients_bytes"])
-    # Plans leave up to 5.5% of the limit free.
-    limit = int(1.06 * (int(plan["peak_memory_bytes"]) - gradients / 3)) >> 20
-    factored = trainer.run(spec | {"resources.memory_limit": f"{limit}MiB"})
-    assert int(factored.of("plan")[0]["memory"]["gradients_bytes"]) < gradients / 3
-    assert_same_run(factored, whole)

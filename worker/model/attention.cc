@@ -25,12 +25,11 @@ Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLay
   saved.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.attention_norm), config.norm_epsilon);
   const Linear qkv(pass, unit, block.qkv);
   saved.qkv_low = qkv.Lower(saved.normed.output);
-  saved.qkv = pass.ops.Project(qkv.Forward(saved.normed.output, saved.qkv_low))
-                  .unflatten(1, {-1, config.head_dim});
+  ops::RopeInputs rope = RopeOf(pass, unit, block, {});
+  saved.heads = pass.ops.ProjectAndRope(qkv.Forward(saved.normed.output, saved.qkv_low), rope);
+  saved.qkv = rope.qkv;
   if (keep != Keep::kEverything || !qkv.NeedsInput()) saved.normed.output.reset();
 
-  saved.heads = pass.ops.Rope(RopeOf(pass, unit, block, saved.qkv));
-  if (!config.qk_norm) saved.qkv.reset();
   saved.attended = pass.ops.Attention(saved.heads, pass.batch.rows, block.window);
   if (keep != Keep::kEverything && config.qk_norm) saved.heads = {};
 
@@ -57,13 +56,12 @@ Tensor AttentionBackward(const Pass& pass, const UnitView& unit, const BlockLayo
 
   const ops::RopeInputs rope = RopeOf(pass, unit, block, saved.qkv);
   if (!saved.heads.q.defined()) saved.heads = pass.ops.Rope(rope);
-  ops::Qkv d_heads = pass.ops.AttentionBackward(saved.heads, pass.batch.rows, block.window,
-                                                saved.attended, d_mixed);
-  d_mixed.reset();
   const Tensor d_qkv =
-      pass.ops.RopeBackward(rope, d_heads, unit.Gradient(block.q_norm), unit.Gradient(block.k_norm))
+      pass.ops
+          .AttentionAndRopeBackward(
+              {saved.heads, pass.batch.rows, block.window, saved.attended, std::move(d_mixed)},
+              rope, unit.Gradient(block.q_norm), unit.Gradient(block.k_norm))
           .flatten(1);
-  d_heads = {};
 
   Linear qkv(pass, unit, block.qkv);
   const Tensor norm = unit.Weight(block.attention_norm);

@@ -32,8 +32,11 @@ struct Pass {
   const RoutingTally& routing;
   // Whether dropout applies.
   bool training = false;
-  // By layer: trained weights in FP8, from the forward pass to the backward. Null keeps none.
-  std::map<uint32_t, ops::Quantized>* float8_weights = nullptr;
+  // Whether the last MLP takes only the tokens that predict.
+  bool trims = false;
+  // By layer: the FP8 weights that outlast a step. Those are trained ones, which the optimizer then
+  // keeps current, or the transposes of frozen ones. Null keeps none.
+  std::map<uint32_t, ops::Quantized>* float8_copies = nullptr;
 };
 
 // An acquired unit: its buffers, and where its gradient goes.
@@ -55,11 +58,13 @@ struct UnitView {
 
   // Makes the gradient of a matrix, if it trains, dy's transpose times x. Neither may change after.
   void PutProduct(ops::Ops& ops, const Slot& slot, const Tensor& dy, const Tensor& x,
-                  const Tensor& group_ends) const {
+                  const Tensor& group_ends, const ops::Quantized& float8_copy) const {
     if (const ops::Sink sink = Gradient(slot); sink.wanted()) {
-      ops.Matmul(dy.t(), x, {.into = sink, .group_ends = group_ends});
+      const ops::Product product = {.a = dy.t(), .b = x, .group_ends = group_ends};
+      if (ops.WeightGradient(product, sink, gradient.squares))
+        gradient.squared->push_back({slot.offset, slot.offset + slot.size()});
     } else if (slot.kind == weights::kTrained) {
-      gradient.factors->push_back({slot.offset, dy, x});
+      gradient.factors->push_back({slot.offset, dy, x, float8_copy});
     }
   }
 

@@ -21,6 +21,15 @@ Tensor NewCarry(const Tensor& stream) {
                                             : stream.new_zeros(stream.sizes(), at::kChar);
 }
 
+bool Trims(const Pass& pass, int64_t block) {
+  return pass.trims && block + 1 == std::ssize(pass.layout.blocks);
+}
+
+// A row for each prediction, of what the last block gave.
+Tensor Predictors(const Pass& pass, const Tensor& output) {
+  return pass.trims ? output : pass.ops.GatherRows(output, pass.batch.predictors);
+}
+
 Tensor TokensOf(const TableLayout& table, at::Device device) {
   if (table.tokens.empty()) return {};
   return at::tensor(at::ArrayRef(table.tokens), at::kLong).to(device);
@@ -47,31 +56,29 @@ Decoder::Decoder(const ModelLayout& layout, std::vector<Keep> keep, int64_t long
       embedding_tokens_(TokensOf(layout.embedding, device.place())),
       head_tokens_(TokensOf(layout.head, device.place())) {}
 
+// After the last attention, only the tokens that predict matter. Experts count every token, and a
+// unit's factors must all have as many rows.
 Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool training) {
-  // A step that is short enough to factor spends longer on quantising weights than on using them.
-  const bool keeps = training && store_.plan().factored;
-  return {ops_, layout_, batch, rope_table_, routing, training, keeps ? &float8_weights_ : nullptr};
+  return {.ops = ops_,
+          .layout = layout_,
+          .batch = batch,
+          .rope_table = rope_table_,
+          .routing = routing,
+          .training = training,
+          .trims = !layout_.blocks.back().router.exists() && !store_.plan().factored &&
+                   batch.predictors.size(0) < kMostTrimmedShare * batch.ids.size(0),
+          .float8_copies = store_.plan().keeps_float8 ? &float8_copies_ : nullptr};
+}
+
+int64_t Decoder::BytesOfCopies() const {
+  int64_t bytes = 0;
+  for (const auto& [layer, copy] : float8_copies_) bytes += copy.values.numel();
+  return bytes;
 }
 
 UnitView Decoder::Acquire(UnitId unit, int direction) {
   store_.Advance(unit, direction);
   return {store_.Acquire(unit), direction < 0 ? gradients_.Open(unit) : weights::OpenGradient()};
-}
-
-// After the last attention, only the tokens that predict matter. Experts count every token, and a
-// unit's factors must all have as many rows.
-bool Decoder::Trims(const Batch& batch, int64_t block) const {
-  return block + 1 == std::ssize(layout_.blocks) && !layout_.blocks[block].router.exists() &&
-         !store_.plan().factored &&
-         batch.predictors.size(0) < kMostTrimmedShare * batch.ids.size(0);
-}
-
-bool Decoder::TrimsOutput(const Batch& batch) const {
-  return Trims(batch, std::ssize(layout_.blocks) - 1);
-}
-
-Tensor Decoder::Predictors(const Batch& batch, const Tensor& output) const {
-  return TrimsOutput(batch) ? output : ops_.GatherRows(output, batch.predictors);
 }
 
 Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
@@ -95,8 +102,7 @@ Activations Decoder::RunBlocks(const Pass& pass, bool saves) {
     Activations::Block saved;
     stream = AttentionForward(pass, unit, block, stream, keep, saved.attention);
     if (index == 0) stream.carry = NewCarry(stream.sum);
-    saved.mlp =
-        MlpActivate(pass, unit, block, std::exchange(stream, {}), keep, Trims(pass.batch, index));
+    saved.mlp = MlpActivate(pass, unit, block, std::exchange(stream, {}), keep, Trims(pass, index));
     if (block.router.exists()) Tally(pass, index, saved.mlp.routing);
     stream = MlpProject(pass, unit, block, keep, saved.mlp);
 
@@ -114,6 +120,7 @@ Activations Decoder::Forward(const Batch& batch, const RoutingTally& routing) {
 
 void Decoder::Route(const Batch& batch, const RoutingTally& routing) {
   RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/false);
+
   store_.Release(layout_.last_unit(), NextUse::kStep);
 }
 
@@ -125,7 +132,7 @@ Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
   const ops::Normed normed =
       ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
-  Tensor scores = head.Score(Predictors(batch, normed.output), options);
+  Tensor scores = head.Score(Predictors(pass, normed.output), options);
   store_.Release(layout_.last_unit(), NextUse::kStep);
   store_.Release(layout_.head.unit, NextUse::kStep);
   return scores;
@@ -143,7 +150,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
   const Tensor norm = last.Weight(layout_.final_norm);
   ops::Normed normed = ops_.AddRmsNorm(output, norm, layout_.config.norm_epsilon);
   output = {};
-  const Tensor hidden = Predictors(pass.batch, std::exchange(normed.output, {}));
+  const Tensor hidden = Predictors(pass, std::exchange(normed.output, {}));
 
   // A tied head's gradient stays open until the embedding has added its own.
   const UnitId table = layout_.head.unit;
@@ -152,7 +159,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
                    layout_.head, head_tokens_);
   const HeadResult result = head.ScoreAndBackward(hidden, options);
   scores = result.scores;
-  const Tensor d_output = TrimsOutput(pass.batch)
+  const Tensor d_output = pass.trims
                               ? result.d_hidden
                               : ops_.GatherRows(result.d_hidden, pass.batch.prediction_of_token);
   Tensor d_residual =
@@ -174,10 +181,10 @@ void Decoder::BlockBackward(const Pass& pass, int64_t index, Activations::Block 
     saved.mlp =
         MlpActivate(pass, unit, block,
                     AttentionForward(pass, unit, block, input, Keep::kCostly, saved.attention),
-                    Keep::kCostly, Trims(pass.batch, index));
+                    Keep::kCostly, Trims(pass, index));
   }
   d_residual.sum = MlpBackward(pass, unit, block, std::move(saved.mlp), d_residual);
-  if (Trims(pass.batch, index)) {
+  if (Trims(pass, index)) {
     d_residual.sum = ops_.GatherRows(d_residual.sum, pass.batch.prediction_of_token);
     d_residual.carry = NewCarry(d_residual.sum);
   }

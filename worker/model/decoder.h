@@ -40,12 +40,12 @@ class Decoder {
   // The predictions' scores, without dropout.
   Tensor Score(const Batch& batch, const HeadOptions& options);
 
+  // Of weights in FP8. They must go when anything but the optimizer changes the weights.
+  void ForgetCopies() { float8_copies_.clear(); }
+  int64_t BytesOfCopies() const;
+
  private:
   Pass PassOf(const Batch& batch, const RoutingTally& routing, bool training);
-  bool Trims(const Batch& batch, int64_t block) const;
-  bool TrimsOutput(const Batch& batch) const;
-  // A row for each prediction, of what the last block gave.
-  Tensor Predictors(const Batch& batch, const Tensor& output) const;
   Activations RunBlocks(const Pass& pass, bool saves);
   // Going backward, it also opens the gradient.
   UnitView Acquire(UnitId unit, int direction);
@@ -63,7 +63,7 @@ class Decoder {
   Tensor rope_table_;
   Tensor embedding_tokens_;
   Tensor head_tokens_;
-  std::map<uint32_t, ops::Quantized> float8_weights_;
+  std::map<uint32_t, ops::Quantized> float8_copies_;
 };
 
 }  // namespace ft::model

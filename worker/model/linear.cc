@@ -26,13 +26,25 @@ Tensor Linear::Lower(const Tensor& x) const {
   return Multiply(Dropped(x), unit_.Weight(layout_.down).mT(), {}, pass_.layout.lora_scale());
 }
 
+ops::Quantized Linear::Kept(const std::function<ops::Quantized()>& make) const {
+  if (pass_.float8_copies == nullptr) return make();
+  ops::Quantized& kept = (*pass_.float8_copies)[layout_.id];
+  if (!kept.values.defined()) kept = make();
+  return kept;
+}
+
+ops::Quantized Linear::Float8Weight() const {
+  const Tensor stored = unit_.Weight(layout_.weight);
+  if (layout_.scales.exists()) return {stored, unit_.Weight(layout_.scales)};
+  return Kept([&] { return pass_.ops.QuantizeWeight(stored); });
+}
+
 ops::Product Linear::Forward(const Tensor& x, const Tensor& low) const {
   ops::Quantized input = {x};
-  ops::Quantized weight = {unit_.Weight(layout_.weight), unit_.Weight(layout_.scales)};
+  ops::Quantized weight = {unit_.Weight(layout_.weight)};
   if (pass_.layout.float8) {
+    weight = Float8Weight();
     input = pass_.ops.QuantizeRows(x, {}, {});
-    if (!weight.scales.defined()) weight = pass_.ops.QuantizeRows(weight.values, {}, {});
-    if (pass_.float8_weights != nullptr) (*pass_.float8_weights)[layout_.id] = weight;
   }
   ops::Product product = {.a = input.values,
                           .b = weight.values.mT(),
@@ -64,20 +76,25 @@ void Linear::AdaptBackward(const Tensor& dy, const Tensor& low, ops::Product& pr
 }
 
 void Linear::QuantizeBackward(ops::Product& product) {
-  ops::Quantized stored = {product.b, unit_.Weight(layout_.scales)};
-  if (pass_.float8_weights != nullptr)
-    stored = std::exchange(pass_.float8_weights->at(layout_.id), {});
-  // A stored weight's scales run along the summed dimension here, so they move into dy.
-  const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, stored.scales, rows_.ends);
-  const ops::Quantized weight = stored.scales.defined()
-                                    ? ops::Quantized{pass_.ops.Transpose(stored.values)}
-                                    : pass_.ops.QuantizeColumns(product.b, {});
+  // An expert's rows end anywhere, and an FP8 sum cannot.
+  if (unit_.Gradient(layout_.weight).wanted() && !rows_.ends.defined()) {
+    // dy also makes the weight's gradient, where a small row's scale must not have silenced it.
+    const ops::Quantized weight = pass_.ops.QuantizeColumns(product.b, {});
+    dy_ = pass_.ops.QuantizeRows(product.a, {}, {});
+    product = {dy_.values, weight.values.t(), dy_.scales, weight.scales};
+    return;
+  }
+  const ops::Quantized weight = Float8Weight();
+
+  // The weight's scales run along the summed dimension here, so they move into dy.
+  const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, weight.scales, rows_.ends);
   product.a = dy.values;
   product.a_scales = dy.scales;
-  product.b = weight.values.mT();
-  product.b_scales = weight.scales;
-  // An expert's rows end anywhere, and an FP8 sum cannot.
-  if (unit_.Gradient(layout_.weight).wanted() && !rows_.ends.defined()) dy_ = dy;
+  product.b = weight.values;
+  if (layout_.scales.exists() && !rows_.ends.defined() &&
+      (pass_.float8_copies != nullptr || kernels::TransposingPays(dy.values.size(0)))) {
+    product.b = Kept([&] { return ops::Quantized{pass_.ops.Transpose(weight.values)}; }).values.t();
+  }
 }
 
 ops::Product Linear::BackwardInput(const Tensor& dy, const Tensor& low) {
@@ -95,7 +112,9 @@ void Linear::BackwardWeights(const Tensor& dy, const Tensor& x) const {
     pass_.ops.ScaledMatmul({pass_.ops.Transpose(dy_.values)}, input,
                            {.into = unit_.Gradient(layout_.weight)});
   } else {
-    unit_.PutProduct(pass_.ops, layout_.weight, dy, x, rows_.ends);
+    const bool kept = pass_.float8_copies != nullptr && layout_.weight.kind == weights::kTrained;
+    unit_.PutProduct(pass_.ops, layout_.weight, dy, x, rows_.ends,
+                     kept ? Float8Weight() : ops::Quantized());
   }
   const ops::Sink d_bias = unit_.Gradient(layout_.bias);
   if (d_bias.wanted()) d_bias.Put(dy.sum(0, /*keepdim=*/false, at::kFloat));

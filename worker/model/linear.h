@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "worker/model/context.h"
 
 namespace ft::model {
@@ -33,6 +35,8 @@ class Linear {
                   double scale = 1) const;
   bool Drops() const;
   Tensor Dropped(const Tensor& x) const;
+  ops::Quantized Kept(const std::function<ops::Quantized()>& make) const;
+  ops::Quantized Float8Weight() const;
   void QuantizeBackward(ops::Product& product);
   void AdaptBackward(const Tensor& dy, const Tensor& low, ops::Product& product);
 

@@ -76,7 +76,7 @@ HeadResult Table::ScoreAndBackward(const Tensor& hidden, const HeadOptions& opti
 
     const Tensor& d_logits = logits;
     pass_.ops.Matmul(d_logits, weight, {.into = {part(result.d_hidden)}});
-    unit.PutProduct(pass_.ops, layout_.weight, d_logits, part(hidden), {});
+    unit.PutProduct(pass_.ops, layout_.weight, d_logits, part(hidden), {}, {});
     if (const ops::Sink d_rows = unit.Gradient(layout_.trained_rows); d_rows.wanted()) {
       pass_.ops.Matmul(d_logits.index_select(1, tokens_).t(), part(hidden), {.into = d_rows});
     }

@@ -39,6 +39,20 @@ Tensor Ops::Project(const Product& product) {
   return sum;
 }
 
+Qkv Ops::ProjectAndRope(const Product& product, RopeInputs& in) {
+  in.qkv = Project(product).unflatten(1, {-1, in.table.size(1)});
+  Qkv heads = Rope(in);
+  if (!in.q_norm.defined()) in.qkv.reset();
+  return heads;
+}
+
+Tensor Ops::AttentionAndRopeBackward(AttentionGradient attention, const RopeInputs& rope,
+                                     const Sink& d_q_norm, const Sink& d_k_norm) {
+  const Qkv d_heads = AttentionBackward(attention.in, attention.rows, attention.window,
+                                        attention.attended, std::exchange(attention.d_output, {}));
+  return RopeBackward(rope, d_heads, d_q_norm, d_k_norm);
+}
+
 Activated Ops::ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) {
   const Tensor gate_up = Project(product);
   return {kept ? gate_up : Tensor(), Swiglu(gate_up, row_scale)};
@@ -66,11 +80,22 @@ Tensor Ops::AdaptersBackward(const Tensor& dy, const Tensor& low, std::span<cons
   return d_low;
 }
 
+bool Ops::WeightGradient(const Product& product, const Sink& into, const Tensor& /*squares*/) {
+  Matmul(product.a, product.b, {.into = into, .group_ends = product.group_ends});
+  return false;
+}
+
 void Ops::AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
-                         const AdamWShard& matrix, const Tensor& dy, const Tensor& x) {
+                         const AdamWShard& matrix, const Product& gradient, const Tensor& squares) {
   AdamWShard whole = matrix;
-  whole.gradient = Matmul(dy.t(), x, {}).view(-1);
+  whole.gradient = Project(gradient).view(-1);
+  if (squares.defined()) SumSquares(whole.gradient, squares);
   AdamW(config, record, whole);
+  if (const auto& [values, scales] = matrix.float8_copy; values.defined()) {
+    const Quantized fresh = QuantizeWeight(matrix.weights.view(values.sizes()));
+    values.copy_(fresh.values);
+    scales.copy_(fresh.scales);
+  }
 }
 
 }  // namespace ft::ops

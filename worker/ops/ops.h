@@ -83,7 +83,9 @@ struct Residual {
   Tensor delta;
   // int8, as kernels/carry.h describes. An addition overwrites it with that of its result.
   Tensor carry;
-  // False passes the carry on without adding it, so the result does not depend on it.
+  // Recomputation starts from a settled sum as it is stored, so that is what its norm sees.
+  // Otherwise the carry is passed on without being added, and the norm sees `sum + delta`
+  // unrounded.
   bool settle = true;
 };
 
@@ -127,6 +129,15 @@ struct Attended {
   Tensor log_sums;  // In whatever layout the backward pass wants.
 };
 
+// What AttentionBackward takes.
+struct AttentionGradient {
+  Qkv in;
+  const RowBounds& rows;
+  int64_t window = 0;
+  Attended attended;
+  Tensor d_output;
+};
+
 // One buffer's share of the optimizer.
 struct AdamWShard {
   Tensor weights;  // With the moments: fp32, or bf16 and rounded stochastically.
@@ -137,6 +148,8 @@ struct AdamWShard {
   uint64_t buffer = 0;
   int64_t first_index = 0;
   int64_t decay_end = 0;
+  // For AdamWOfProduct, which keeps it what QuantizeWeight makes of the matrix. May be undefined.
+  Quantized float8_copy;
 
   // Of `size` elements from `first`, without a gradient.
   AdamWShard Part(int64_t first, int64_t size) const;
@@ -154,15 +167,23 @@ class Ops {
   // Of x times the fp32 `column_factors`, if those are defined. Experts have their own factors.
   virtual Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors,
                                  const Tensor& group_ends);
-  // Of the transpose of x times `row_factors`. This and the next take a matrix or a stack of them,
-  // and pad the result's rows with zeros to what ScaledMatmul needs.
+  // By rows, with scales that are powers of two, and so outlast most updates.
+  virtual Quantized QuantizeWeight(const Tensor& weight);
+  // Of the transpose of x times `row_factors`. This and the next pad the result's rows with zeros
+  // to what ScaledMatmul needs.
   virtual Quantized QuantizeColumns(const Tensor& x, const Tensor& row_factors);
   virtual Tensor Transpose(const Tensor& bytes);
-  // `a` times the transpose of `b`, in bf16 unless `options.into` says otherwise.
+  // `a` times the transpose of `b`, in bf16 unless `options.into` says otherwise. `b` may be stored
+  // transposed if it has no scales.
   virtual Tensor ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options);
 
-  // The next five are made of the other ops, unless a device has a kernel for the whole.
+  // The next eight are made of the other ops, unless a device has a kernel for the whole.
   virtual Tensor Project(const Product& product);
+  // The product is `in.qkv`, which is set if the backward pass needs it.
+  virtual Qkv ProjectAndRope(const Product& product, RopeInputs& in);
+  // The gradient of `rope.qkv`.
+  virtual Tensor AttentionAndRopeBackward(AttentionGradient attention, const RopeInputs& rope,
+                                          const Sink& d_q_norm, const Sink& d_k_norm);
   // The product is `gate_up`, which may be left undefined unless it is `kept`.
   virtual Activated ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept);
   // The product is the activation's gradient. Overwrites `gate_up` with its own, and makes the
@@ -173,9 +194,14 @@ class Ops {
   virtual Tensor AdaptersBackward(const Tensor& dy, const Tensor& low,
                                   std::span<const Adapter> adapters, double scale,
                                   const Tensor& group_ends);
-  // AdamW for a matrix whose gradient is dy's transpose times x.
+  // A weight's gradient. Returns whether it has also done SumSquares of it into `squares`, which it
+  // does only if that is defined and costs no pass over memory.
+  virtual bool WeightGradient(const Product& product, const Sink& into, const Tensor& squares);
+  // AdamW for a matrix whose gradient is the product, with SumSquares of it if `squares` is
+  // defined.
   virtual void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
-                              const AdamWShard& matrix, const Tensor& dy, const Tensor& x);
+                              const AdamWShard& matrix, const Product& gradient,
+                              const Tensor& squares);
 
   // bf16 weights as the bytes that kernels/pack.h describes, or undefined if they have too many
   // exceptions. Blocks the host.
@@ -222,7 +248,7 @@ class Ops {
   virtual void FillRandom(const Tensor& out, const kernels::Distribution& distribution,
                           int64_t first_index);
 
-  // Fills the fp32 `parts`, kSquareParts long, with numbers that add up to the sum of squares.
+  // Adds the squares of `x` to the sum of the fp32 `parts`, which are kSquareParts long.
   virtual void SumSquares(const Tensor& x, const Tensor& parts);
   // `record` is a kernels::StepRecord as fp64 numbers.
   virtual void DecideUpdate(const kernels::AdamWConfig& config, const Tensor& record);

@@ -15,6 +15,14 @@ Tensor Dequantize(const Quantized& x) {
   return x.scales.defined() ? values * x.scales.unsqueeze(-1) : values;
 }
 
+Tensor Magnitudes(const Tensor& wide) {
+  return wide.abs().amax(-1).clamp_min_(kernels::kSmallestMagnitude);
+}
+
+Quantized Scaled(const Tensor& wide, const Tensor& scales) {
+  return {(wide / scales.unsqueeze(-1)).to(at::kFloat8_e4m3fn).view(at::kByte), scales};
+}
+
 }  // namespace
 
 Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors,
@@ -24,9 +32,14 @@ Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors,
     factors = factors.repeat_interleave(group_ends.diff(1, 0, group_ends.new_zeros({1})), 0);
   }
   const Tensor wide = factors.defined() ? x * factors : x.to(at::kFloat);
-  const Tensor scales =
-      wide.abs().amax(-1).clamp_min_(kernels::kSmallestMagnitude) / kernels::kFloat8Max;
-  return {(wide / scales.unsqueeze(-1)).to(at::kFloat8_e4m3fn).view(at::kByte), scales};
+  return Scaled(wide, Magnitudes(wide) / kernels::kFloat8Max);
+}
+
+Quantized Ops::QuantizeWeight(const Tensor& weight) {
+  const Tensor wide = weight.to(at::kFloat);
+  // kFloat8Max is 0.875 times 2^9.
+  const auto [fraction, exponent] = Magnitudes(wide).frexp();
+  return Scaled(wide, (exponent - 9 + fraction.gt(0.875)).to(at::kFloat).exp2_());
 }
 
 Quantized Ops::QuantizeColumns(const Tensor& x, const Tensor& row_factors) {
@@ -35,8 +48,8 @@ Quantized Ops::QuantizeColumns(const Tensor& x, const Tensor& row_factors) {
 }
 
 Tensor Ops::Transpose(const Tensor& bytes) {
-  const int64_t padding = RoundUp(bytes.size(-2), kernels::kFloat8Alignment) - bytes.size(-2);
-  return at::constant_pad_nd(bytes.mT(), {0, padding}).contiguous();
+  const int64_t padding = RoundUp(bytes.size(0), kernels::kFloat8Alignment) - bytes.size(0);
+  return at::constant_pad_nd(bytes.t(), {0, padding}).contiguous();
 }
 
 Tensor Ops::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {

@@ -99,9 +99,9 @@ Tensor Ops::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& option
 
 Normed Ops::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
   const Tensor input = stream.delta.defined() ? AddTo(stream, stream.delta) : stream.sum;
-  const Tensor inverse_rms = InverseRms(Wide(input), epsilon);
-  return {input, (input * inverse_rms).mul_(weight).to(input.scalar_type()),
-          inverse_rms.squeeze(-1)};
+  const Tensor x = stream.settle ? Wide(input) : Wide(stream.sum) + stream.delta;
+  const Tensor inverse_rms = InverseRms(x, epsilon);
+  return {input, (x * inverse_rms).mul_(weight).to(input.scalar_type()), inverse_rms.squeeze(-1)};
 }
 
 Tensor Ops::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,

@@ -64,7 +64,7 @@ void Ops::SumSquares(const Tensor& x, const Tensor& parts) {
       double sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int64_t i = part * share; i < end; ++i) sum += values[i] * values[i];
-      out[part] = static_cast<float>(sum);
+      out[part] += static_cast<float>(sum);
     }
   });
 }

@@ -4,23 +4,29 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/float8.h"
 #include "worker/plan/flops.h"
+#include "worker/plan/fusion.h"
 
 namespace ft::plan {
 namespace {
 
 // The shares of the maker's rates that real steps reach.
 constexpr double kMatmulShare = 0.69;
-
 constexpr double kAttentionShare = 0.45;
 constexpr double kFloat32AttentionShare = 0.15;
 constexpr double kMemoryShare = 0.80;
 constexpr double kFloat8Gain = 1.8;
 
+// What an FP8 matmul takes longer if it must turn its weight.
+constexpr double kTurning = 0.1;
+
 // Attention runs at half of its rate on rows of this many tokens.
 constexpr double kShortRow = 300;
 // The share of AdamW's time that a matmul in the same kernel cannot hide.
 constexpr double kUnhiddenUpdate = 0.65;
+// That kernel's tiles are narrow, which slows the matmul.
+constexpr double kNarrowTiles = 1.1;
 // What starting and ending a kernel costs.
 constexpr double kSecondsOfKernel = 4e-6;
 
@@ -86,7 +92,7 @@ class KernelTimer {
     double seconds = 2 * chunks * Multiplying(weight, predictions / chunks) +
                      2.5 * Moving(predictions * config_.vocab_size) + Launching(20 + 4 * chunks);
     if (storage_.factored && !config_.tied_embeddings) {
-      seconds += Factoring(weight);
+      seconds += Factoring(weight, /*float8=*/false);
     } else if (!layout_.adapter) {
       seconds += chunks * Multiplying(weight, predictions / chunks) +
                  (chunks - (accumulating_ ? 0 : 1)) * Adding(weight);
@@ -126,13 +132,18 @@ class KernelTimer {
   }
 
   // A matrix's Gram matrices, and then its product with the update.
-  double Factoring(const model::Slot& slot) {
-    const double grams = 2 * tokens_ * tokens_ * (slot.shape[0] + slot.shape[1]) / matmul_rate_;
-    const double product = Multiplying(slot, tokens_);
-    const double update = Updating(slot.size());
+  double Factoring(const model::Slot& slot, bool float8) {
+    const double factors = tokens_ * (slot.shape[0] + slot.shape[1]);
+    double product = Multiplying(slot, tokens_);
+    if (float8 && tokens_ <= kernels::kFewFloat8Rows) {
+      product /= kFloat8Gain;
+      time_.update += 1.5 * Moving(factors) + Launching(2);
+    }
+    const double update = Updating(slot.size()) + (float8 ? Moving(slot.size()) / 2 : 0);
     time_.update +=
-        fuses_ ? std::max(update, product + kUnhiddenUpdate * update) : product + update;
-    return grams + Launching(3);
+        Launching(1) + (fuses_ ? std::max(update, kNarrowTiles * product + kUnhiddenUpdate * update)
+                               : product + update);
+    return storage_.NeedsGrams() ? 2 * tokens_ * factors / matmul_rate_ + Launching(2) : 0;
   }
 
   double RowsOf(const model::LinearLayout& linear) const {
@@ -149,7 +160,9 @@ class KernelTimer {
     }
     if (!layout_.float8) return seconds;
     return seconds + 1.5 * inputs + Launching(1) +
-           (layout_.adapter ? 0 : 1.5 * Moving(linear.weight.size()) + Launching(1));
+           (layout_.adapter || storage_.keeps_float8
+                ? 0
+                : 1.5 * Moving(linear.weight.size()) + Launching(1));
   }
 
   double Backward(const model::LinearLayout& linear) {
@@ -158,18 +171,20 @@ class KernelTimer {
     const double weights = Moving(linear.weight.size());
     const double product = Multiplying(linear.weight, tokens_);
     double seconds = product / Gain();
-    if (layout_.float8) seconds += 1.5 * outputs + weights + Launching(2);
+    if (layout_.float8) seconds += 1.5 * outputs + Launching(1);
+    if (layout_.float8 && layout_.adapter && !storage_.keeps_float8) {
+      seconds += kernels::TransposingPays(tokens_) ? weights : kTurning * seconds;
+    }
     if (linear.down.exists()) {
       seconds += (fuses_ ? 1 : 3) * inputs + 1.5 * outputs + 3 * Multiplying(linear.down, tokens_) +
                  Launching(4);
     }
     if (layout_.adapter) return seconds;
-    if (storage_.factored) return seconds + Factoring(linear.weight);
+    if (storage_.factored) return seconds + Factoring(linear.weight, layout_.float8);
     if (accumulating_) seconds += Adding(linear.weight);
     if (!layout_.float8) return seconds + product;
-    seconds += 1.5 * weights + Launching(2);
-    if (linear.weight.shape.size() == 3) return seconds + product;
-    return seconds + product / Gain() + 2.5 * inputs + outputs + Launching(4);
+    if (linear.weight.shape.size() == 3) return seconds + product + 1.5 * weights + Launching(1);
+    return seconds + product / Gain() + 2.5 * (inputs + weights) + outputs + Launching(7);
   }
 
   const model::ModelLayout& layout_;

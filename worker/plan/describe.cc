@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/gemm.h"
 #include "worker/plan/cost_model.h"
 
 namespace ft::plan {
@@ -27,19 +26,6 @@ std::string OffloadName(const weights::StoragePlan& storage) {
 }
 
 }  // namespace
-
-bool FusesTerms(const model::ModelLayout& layout, const ops::DeviceInfo& device,
-                c10::ScalarType type) {
-  const auto& adapter = layout.adapter;
-  return device.hopper && type == c10::kBFloat16 &&
-         (!adapter || (adapter->dropout == 0 && adapter->rank % kernels::kVector == 0));
-}
-
-bool FusesSwiglu(const model::ModelLayout& layout, const ops::DeviceInfo& device,
-                 c10::ScalarType type, const model::BlockLayout& block) {
-  return FusesTerms(layout, device, type) &&
-         kernels::GemmFusesSwiglu(block.down.outputs(), block.down.inputs());
-}
 
 c10::ScalarType ResultType(const weights::StoragePlan& storage, const model::ModelLayout& layout) {
   return layout.adapter ? storage.state_type : storage.compute_type;

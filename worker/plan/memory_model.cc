@@ -4,6 +4,7 @@
 
 #include "kernels/pack.h"
 #include "worker/plan/cost_model.h"
+#include "worker/plan/fusion.h"
 
 namespace ft::plan {
 namespace {
@@ -12,7 +13,6 @@ using model::Keep;
 using weights::UnitId;
 
 // cuBLAS's workspace, the RoPE table's start, the batch, and the allocator's rounding.
-
 constexpr int64_t kSmallThings = ops::kWorkspaceBytes + (16 << 20);
 // The allocator may hand out a block that is a little larger than was asked for.
 constexpr int64_t kBytesToASpareOne = 200;
@@ -128,14 +128,15 @@ UnitBytes BytesOfUnit(const model::ModelLayout& layout, const weights::StoragePl
 
 // What a linear layer makes beside its output: a grouped matmul's result before it is put in the
 // gradient, or FP8 copies of its weight.
-int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout& block) {
+int64_t LayerScratch(const model::ModelLayout& layout, const model::BlockLayout& block,
+                     bool keeps_float8) {
   const int64_t size = block.gate_up.weight.size();
   if (block.router.exists() && !layout.adapter) return 2 * size;
   // The partial sums of LoRA's backward pass.
   const int64_t parts =
       layout.adapter ? std::min<int64_t>(layout.adapter->rank, 32) * block.gate_up.outputs() * 64
                      : 0;
-  return std::max(parts, layout.float8 ? size : 0);
+  return std::max(parts, layout.float8 && !keeps_float8 ? size : 0);
 }
 
 // Starts with what is alive at the end of a forward pass, and follows the backward pass.
@@ -155,7 +156,7 @@ class StepWalk {
         fuses_(FusesTerms(layout, device, storage_.compute_type)),
         blocks_(last_ + 1) {
     small_things_ = (device.gpu ? kSmallThings : kProcessBytes) +
-                    (KeepsFactors() && device.gpu ? ops::kWorkspaceBytes : 0) +
+                    (MultipliesOnLane() && device.gpu ? ops::kWorkspaceBytes : 0) +
                     workload.longest_with_eval * layout.config.head_dim * 4;
     now_.activations = small_things_;
     int64_t unpacked = 0;
@@ -191,8 +192,12 @@ class StepWalk {
 
  private:
   int64_t Float8Copies(UnitId id) const {
-    const weights::BufferShape& trained = layout_.units[id].buffers[weights::kTrained];
-    return layout_.float8 ? storage_.FirstUnfactored(trained) : 0;
+    if (!storage_.keeps_float8) return 0;
+    int64_t bytes = 0;
+    for (const model::LinearLayout* linear : layout_.blocks[id - 1].linears()) {
+      bytes += linear->weight.size() + (layout_.adapter ? 0 : 4 * linear->outputs());
+    }
+    return bytes;
   }
 
   // Sharded blocks are here two at a time, or one without prefetching or under the head.
@@ -243,13 +248,13 @@ class StepWalk {
     // Attention in fp32 holds about four copies of the scores of 128 queries.
     const int64_t bands =
         element_ == 4 ? 4 * element_ * 128 * layout_.config.heads * workload_.longest_item : 0;
-    const int64_t working = blocks_[id].working * tokens_ +
-                            std::max(LayerScratch(layout_, layout_.blocks[id - 1]), bands);
+    const int64_t working =
+        blocks_[id].working * tokens_ +
+        std::max(LayerScratch(layout_, layout_.blocks[id - 1], storage_.keeps_float8), bands);
     const int64_t factors = KeepsFactors() ? blocks_[id].factors * tokens_ : 0;
-    const int64_t grams = storage_.factored ? 8 * tokens_ * tokens_ * Bytes(c10::kFloat) : 0;
+    const int64_t grams = storage_.NeedsGrams() ? 8 * tokens_ * tokens_ * Bytes(c10::kFloat) : 0;
     // About half of the factors are activations that the block would hold anyway.
     Visit(id, {.activations = std::max(working + factors / 2, factors) + grams}, factors);
-    now_.weights -= Float8Copies(id);
   }
 
   // Without a fused update, each factored gradient is whole for a moment.
@@ -261,6 +266,7 @@ class StepWalk {
   }
 
   bool KeepsFactors() const { return storage_.factored || storage_.multiplies_beside; }
+  bool MultipliesOnLane() const { return storage_.NeedsGrams() || storage_.multiplies_beside; }
 
   const model::ModelLayout& layout_;
   const Workload& workload_;

@@ -31,6 +31,13 @@ int64_t Slack(int64_t memory_bytes) {
   return std::min<int64_t>(memory_bytes / 20, 256 << 20) + memory_bytes / 200;
 }
 
+// The least memory that leaves this much beside its slack.
+int64_t WithSlack(int64_t usable_bytes) {
+  int64_t bytes = usable_bytes;
+  while (bytes - Slack(bytes) < usable_bytes) bytes = usable_bytes + Slack(bytes);
+  return bytes;
+}
+
 c10::ScalarType ComputeType(Train::Precision precision) {
   if (precision == Train::FLOAT32) return c10::kFloat;
   return precision == Train::FLOAT16 ? c10::kHalf : c10::kBFloat16;
@@ -69,7 +76,9 @@ class Planner {
           TryRecomputation(plan);
           plan.storage.factored =
               storage.state_type == storage.compute_type && SingleProducts(plan);
-          if (plan.storage.factored) TryRecomputation(plan);
+          plan.storage.keeps_float8 =
+              layout_.float8 && (plan.storage.factored || HasFrozenTransposes(storage));
+          if (plan.storage.factored || plan.storage.keeps_float8) TryRecomputation(plan);
         }
       }
     }
@@ -91,6 +100,7 @@ class Planner {
             .frozen = std::vector<weights::Placement>(layout_.units.size()),
             .wide_gradients = std::vector<bool>(layout_.units.size(),
                                                 exact || (machine_.ranks > 1 && !narrow_reduce)),
+            .clips = spec_.optimizer().max_grad_norm() > 0,
             .window = spec_.sharding().prefetch() ? 2 : 1,
             .prefetch = spec_.sharding().prefetch()};
   }
@@ -196,6 +206,10 @@ class Planner {
     return machine_.ranks == 1 && !layout_.adapter && plan.storage.trained.resident() &&
            layout_.config.experts.count == 0 && plan.micro_batch_tokens >= costs_.rank_tokens() &&
            plan.logit_chunk >= costs_.MostPredictions(plan);
+  }
+
+  bool HasFrozenTransposes(const weights::StoragePlan& storage) const {
+    return layout_.adapter && layout_.config.experts.count == 0 && storage.frozen[1].resident();
   }
 
   void MultiplyBesideIfItHelps(Plan& plan) const {
@@ -316,7 +330,7 @@ class Planner {
         host ? fmt::format("more host memory than the {} that each rank has",
                            FormatBytes(machine_.host_bytes))
              : fmt::format("at least {} on each device, and {} has {}",
-                           FormatBytes(least_ + Slack(least_)), machine_.device.name,
+                           FormatBytes(WithSlack(least_)), machine_.device.name,
                            FormatBytes(machine_.memory_bytes));
     throw InputError("the job does not fit: with rows of up to {} tokens it needs {}; try {}",
                      FormatCount(workload_.longest_with_eval), need, fmt::join(remedies, ", or "));

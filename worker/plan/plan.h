@@ -62,13 +62,6 @@ Plan MakePlan(const v1::JobSpec& spec, const model::ModelLayout& layout, const W
 v1::PlanEvent DescribePlan(const Plan& plan, const model::ModelLayout& layout,
                            const Workload& workload, const Machine& machine);
 
-// Whether the device adds LoRA's terms inside the large matmuls, and also does a block's SwiGLU
-// there.
-bool FusesTerms(const model::ModelLayout& layout, const ops::DeviceInfo& device,
-                c10::ScalarType type);
-bool FusesSwiglu(const model::ModelLayout& layout, const ops::DeviceInfo& device,
-                 c10::ScalarType type, const model::BlockLayout& block);
-
 // The type that a result's tensors have.
 c10::ScalarType ResultType(const weights::StoragePlan& storage, const model::ModelLayout& layout);
 

@@ -120,7 +120,7 @@ std::optional<Progress> Checkpoints::Resume(ReferenceScores& reference) {
     loader.Restore(files, engine_.optimizer().Weights());
     for (const persist::TrainedState& moment : engine_.optimizer().Moments())
       loader.Restore(files, moment);
-    engine_.optimizer().Publish();
+    engine_.Publish();
     for (const auto& [name, scores] : ReferenceTensors(reference)) {
       scores.copy_(persist::ReadElements(*files.Find(name), 0, scores.numel()));
     }

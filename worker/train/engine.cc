@@ -56,11 +56,16 @@ void Engine::Initialize(bool trained_too, const ProgressReporter& progress) {
   const persist::TrainedState trained = optimizer_.Weights();
   persist::Loader(job_.layout, device_, job_.threads, progress)
       .Initialize(origin, store_, trained_too ? &trained : nullptr);
+  Publish();
+}
+
+void Engine::Publish() {
   optimizer_.Publish();
+  decoder_.ForgetCopies();
 }
 
 HeldMemory Engine::Held() const {
-  HeldMemory held;
+  HeldMemory held = {.weights = decoder_.BytesOfCopies()};
   for (weights::UnitId unit = 0; unit <= job_.layout.last_unit(); ++unit) {
     for (const weights::Kind kind : weights::kKinds) {
       const Tensor& data = store_.shard(unit, kind).data;
@@ -185,6 +190,9 @@ void Engine::Train(const PackedStep& packed, int64_t step, double learning_rate)
   const auto run = [&](const std::vector<model::Batch>& batches) {
     Accumulate(batches, packed.size);
     optimizer_.Update(record_, gradients_);
+    // Factored steps have one rank and no loss scale.
+    if (gradients_.SquaresOfUpdate().defined())
+      Field(record_, &StepRecord::grad_norm).copy_(gradients_.FinishStep().sqrt_());
   };
   const PackedBatch& batch = packed.batches[0];
   if (!plan_.graphs) {

@@ -25,6 +25,8 @@ class Engine {
 
   // The frozen weights, and unless a checkpoint will bring them, the trained ones.
   void Initialize(bool trained_too, const ProgressReporter& progress);
+  // Takes up what was written to the optimizer's weights. Only before the first step.
+  void Publish();
 
   PackedStep PackForTraining(const RowSet& set) const { return batcher_.Pack(set, plan_.graphs); }
   // Queues a step and does not wait for it. Its numbers are then in record().

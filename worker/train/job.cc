@@ -10,6 +10,7 @@
 #include "common/sha256.h"
 #include "proto/spec/spec.h"
 #include "worker/persist/load.h"
+#include "worker/plan/fusion.h"
 #include "worker/train/untrained_tokens.h"
 
 namespace ft::train {
@@ -240,9 +241,8 @@ v1::PlanEvent AnnouncePlan(Supervisor& supervisor, const Job& job, const plan::P
   v1::Event event;
   *event.mutable_plan() = plan::DescribePlan(plan, job.layout, job.workload, machine);
   supervisor.Emit(event);
-  const bool grouped = plan.storage.compute_type == at::kBFloat16 &&
-                       (!job.layout.adapter || job.layout.adapter->rank % 8 == 0);
-  if (job.device.gpu && job.layout.config.experts.count > 0 && !grouped) {
+  if (job.device.gpu && job.layout.config.experts.count > 0 &&
+      !plan::TakesFastMatmuls(job.layout, plan.storage.compute_type)) {
     spdlog::warn(
         "the experts will run one at a time, which is slow: their grouped matmul needs bfloat16, "
         "and a LoRA rank divisible by 8");

@@ -57,10 +57,13 @@ void Optimizer::Update(const Tensor& record, weights::GradientStore& gradients) 
     const ops::AdamWShard& shard = shards_[unit];
     if (!shard.weights.defined()) continue;
     int64_t factored = 0;
-    for (const auto& [offset, dy, x] : gradients.TakeFactors(unit)) {
-      const int64_t size = dy.size(1) * x.size(1);
-      ops_.AdamWOfProduct(config_, record, shard.Part(offset, size), dy, x);
-      factored = std::max(factored, RoundUp(offset + size, weights::kAlignment));
+    for (const weights::Factors& factors : gradients.TakeFactors(unit)) {
+      const int64_t size = factors.dy.size(1) * factors.x.size(1);
+      ops::AdamWShard matrix = shard.Part(factors.offset, size);
+      matrix.float8_copy = factors.float8_copy;
+      ops_.AdamWOfProduct(config_, record, matrix, factors.Product(ops_),
+                          gradients.SquaresOfUpdate());
+      factored = std::max(factored, RoundUp(factors.offset + size, weights::kAlignment));
     }
     ops::AdamWShard rest = shard.Part(factored, shard.weights.numel() - factored);
     rest.gradient = gradients.Take(unit);

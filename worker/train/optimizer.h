@@ -24,7 +24,7 @@ class Optimizer {
   // Clips, and updates every shard unless the record's loss or norm is not finite.
   void Update(const Tensor& record, weights::GradientStore& gradients);
 
-  // The weights at their best precision. After changing them, call Publish.
+  // The weights at their best precision. After changing them, call the engine's Publish.
   persist::TrainedState Weights() const;
   void Publish();
   std::vector<persist::TrainedState> Moments() const;

@@ -73,7 +73,7 @@ void RandomizeAdapters(const Job& job, Engine& engine, ops::Device& device) {
     device.ops().FillRandom(model::UnitView::View(buffer, tensor.slot),
                             {.scale = kRandomUpScale, .key = RandomBits(0, ++key)}, 0);
   }
-  engine.optimizer().Publish();
+  engine.Publish();
 }
 
 // Times one side's forward and backward pass, and writes its table of operators.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/float8.h"
 #include "worker/ops/ops.h"
 
 namespace ft::weights {
@@ -13,7 +14,19 @@ struct Factors {
   int64_t offset = 0;
   at::Tensor dy;
   at::Tensor x;
+  // Of the matrix, for the optimizer to keep current. Defined if the layer's matmuls are in FP8.
+  ops::Quantized float8_copy;
+
+  ops::Product Product(ops::Ops& ops) const {
+    if (!float8_copy.values.defined() || x.size(0) > kernels::kFewFloat8Rows) return {dy.t(), x};
+    const ops::Quantized a = ops.QuantizeColumns(dy, {});
+    const ops::Quantized b = ops.QuantizeColumns(x, {});
+    return {a.values, b.values.t(), a.scales, b.scales};
+  }
 };
+
+// From one element of a buffer up to another.
+using Range = std::pair<int64_t, int64_t>;
 
 // Where the backward pass puts a unit's gradient.
 struct OpenGradient {
@@ -23,6 +36,10 @@ struct OpenGradient {
   // The matrices before this go to `factors`.
   int64_t factors_end = 0;
   std::vector<Factors>* factors = nullptr;
+  // If defined, nothing will be added to a product. Its squares may then be added here, and its
+  // place to `squared`.
+  at::Tensor squares;
+  std::vector<Range>* squared = nullptr;
 };
 
 }  // namespace ft::weights

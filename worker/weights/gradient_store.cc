@@ -6,6 +6,11 @@
 #include "worker/observe/span.h"
 
 namespace ft::weights {
+namespace {
+
+enum SquaresOf : uint8_t { kCompute, kLane, kFactors };
+
+}  // namespace
 
 GradientStore::GradientStore(std::vector<UnitShape> units, StoragePlan plan, ops::Device& device,
                              World& world)
@@ -17,11 +22,14 @@ GradientStore::GradientStore(std::vector<UnitShape> units, StoragePlan plan, ops
       summed_(units_.size()),
       on_host_(units_.size()),
       factors_(units_.size()),
-      squares_(device.Empty({std::ssize(units_), kernels::kSquareParts + 1}, at::kFloat).zero_()) {}
+      squared_(units_.size()),
+      squares_(device.Empty({2 * kernels::kSquareParts + std::ssize(units_)}, at::kFloat)),
+      squares_of_(squares_.tensor_split({kernels::kSquareParts, 2 * kernels::kSquareParts})) {}
 
 void GradientStore::BeginStep(int64_t micro_batches) {
   accumulating_ = micro_batches > 1;
   micro_batches_left_ = micro_batches;
+  squares_.zero_();
 }
 
 OpenGradient GradientStore::Open(UnitId unit) {
@@ -36,10 +44,14 @@ OpenGradient GradientStore::Open(UnitId unit) {
                         wide ? at::kFloat : plan_.compute_type);
   const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size - first;
   if (first_unwritten < whole.numel()) whole.slice(0, first_unwritten).zero_();
-  return {{whole, /*accumulate=*/false},
-          first,
-          plan_.multiplies_beside ? shape.matrices_end : first,
-          &factors_[unit]};
+  // The embedding adds to a tied head's product.
+  const bool final = !accumulating_ && world_.size() == 1 && unit > 0 && !plan_.factored;
+  return {.sink = {whole, /*accumulate=*/false},
+          .first = first,
+          .factors_end = plan_.multiplies_beside ? shape.matrices_end : first,
+          .factors = &factors_[unit],
+          .squares = final ? squares_of_[kCompute] : Tensor(),
+          .squared = &squared_[unit]};
 }
 
 Tensor GradientStore::EmptyGrams(UnitId unit) const {
@@ -57,14 +69,19 @@ void GradientStore::SquareFactors(UnitId unit, const Tensor& grams) {
     device_.ops().Matmul(factors[i].dy, factors[i].dy.t(), {.into = {grams[0][i]}});
     device_.ops().Matmul(factors[i].x, factors[i].x.t(), {.into = {grams[1][i]}});
   }
-  Tensor square = squares_[unit][kernels::kSquareParts];
+  Tensor square = squares_of_[kFactors][unit];
   at::sum_out(square, grams[0].mul_(grams[1]), at::IntArrayRef());
 }
 
 void GradientStore::MultiplyFactors(UnitId unit, const Tensor& whole) {
-  for (const auto& [offset, dy, x] : TakeFactors(unit)) {
+  for (const Factors& factors : TakeFactors(unit)) {
+    const auto& [offset, dy, x, float8_copy] = factors;
     const Tensor matrix = whole.narrow(0, offset, dy.size(1) * x.size(1)).view({-1, x.size(1)});
-    device_.ops().Matmul(dy.t(), x, {.into = {matrix}});
+    if (float8_copy.values.defined()) {
+      matrix.copy_(device_.ops().Project(factors.Product(device_.ops())));
+    } else {
+      device_.ops().Matmul(dy.t(), x, {.into = {matrix}});
+    }
     lent_.insert(lent_.end(), {dy, x});
   }
 }
@@ -98,7 +115,7 @@ void GradientStore::Close(UnitId unit) {
     device_.Synchronize();
     on_host = device_.Zeros(part.numel(), part.scalar_type(), /*on_host=*/true);
   }
-  const Tensor grams = plan_.factored && !factors_[unit].empty() ? EmptyGrams(unit) : Tensor();
+  const Tensor grams = plan_.NeedsGrams() && !factors_[unit].empty() ? EmptyGrams(unit) : Tensor();
   lent_ = {whole, part, summed_[unit], grams};
   reduced_ = device_.RunOn(ops::Lane::kReduce, [&] {
     if (plan_.multiplies_beside) MultiplyFactors(unit, whole);
@@ -124,10 +141,24 @@ void GradientStore::Reduce(UnitId unit, const Tensor& whole, const Tensor& part)
       part.copy_(sent);
     }
     // A replicated shard counts once.
-    if (world_.rank() < shards)
-      device_.ops().SumSquares(part, squares_[unit].narrow(0, 0, kernels::kSquareParts));
+    if (world_.rank() < shards) SquareTheRest(unit, part);
   }
   if (plan_.trained.on_host) on_host_[unit].copy_(part, /*non_blocking=*/true);
+}
+
+void GradientStore::SquareTheRest(UnitId unit, const Tensor& part) {
+  std::vector<Range> done = std::exchange(squared_[unit], {});
+  done.emplace_back(part.numel(), part.numel());
+  std::ranges::sort(done);
+  int64_t next = 0;
+  for (const auto& [begin, end] : done) {
+    if (next < begin) device_.ops().SumSquares(part.slice(0, next, begin), squares_of_[kLane]);
+    next = end;
+  }
+}
+
+Tensor GradientStore::SquaresOfUpdate() const {
+  return plan_.factored && !plan_.NeedsGrams() ? squares_of_[kCompute] : Tensor();
 }
 
 Tensor GradientStore::FinishStep() {

@@ -27,6 +27,9 @@ class GradientStore {
 
   // Waits for the last unit. Returns an fp64 scalar that, summed over ranks, is the squared norm.
   Tensor FinishStep();
+  // Where the plan leaves the factors' squares to the update, they go here. FinishStep is then
+  // whole only when it is called again after that. Otherwise undefined.
+  Tensor SquaresOfUpdate() const;
   // This rank's shard of the step's gradient. The store forgets it.
   Tensor Take(UnitId unit) { return std::move(summed_[unit]); }
   std::vector<Factors> TakeFactors(UnitId unit) { return std::exchange(factors_[unit], {}); }
@@ -35,6 +38,7 @@ class GradientStore {
 
  private:
   void Reduce(UnitId unit, const Tensor& whole, const Tensor& part);
+  void SquareTheRest(UnitId unit, const Tensor& part);
   Tensor EmptyGrams(UnitId unit) const;
   void SquareFactors(UnitId unit, const Tensor& grams);
   void MultiplyFactors(UnitId unit, const Tensor& whole);
@@ -50,8 +54,11 @@ class GradientStore {
   std::vector<Tensor> summed_;
   std::vector<Tensor> on_host_;
   std::vector<std::vector<Factors>> factors_;
-  // [units, kSquareParts + 1]. The last is that of the factors.
+  std::vector<std::vector<Range>> squared_;
+  // Numbers that add up to the squared norm, and its parts: kSquareParts for the compute stream, as
+  // many for the reduce lane, and one for each unit's factors.
   Tensor squares_;
+  std::vector<Tensor> squares_of_;
 
   // What the reduce lane is working on.
   ops::Fence reduced_;

@@ -69,6 +69,24 @@ TEST_P(AttentionTest, TakesShortRows) {
   ExpectAsPlain({{32, 5}, 3, 1, 32});
 }
 
+TEST_P(AttentionTest, TurnsItsGradientsBackAndJoinsThem) {
+  for (const int64_t head_dim : {64, 96, 128}) {
+    const RowBounds rows = BoundsOf({300, 1, 129, 0, 17, 640});
+    const int64_t tokens = rows.on_host.back();
+    const RopeInputs rope = RandomRope(tokens, 6, 2, head_dim);
+    const Tensor fused = Random({tokens, 10, head_dim});
+    const Tensor d = Random({tokens, 6, head_dim});
+    const auto gradient = [&](Ops& ops, const Tensor& qkv, const Tensor& d_output) {
+      const Qkv in = HeadsOf(qkv, 2);
+      return ops.AttentionAndRopeBackward({in, rows, 0, ops.Attention(in, rows, 0), d_output}, rope,
+                                          {}, {});
+    };
+    FT_EXPECT_CLOSE(gradient(fast(), fused, d), gradient(plain, Wide(fused), Wide(d)),
+                    Tolerance(1.5))
+        << head_dim;
+  }
+}
+
 // These go to FlashAttention on every card.
 TEST_P(AttentionTest, TakesWideHeads) {
   ExpectAsPlain({{300, 1, 0, 129}, 4, 2, 256, 0, 100});

@@ -1,8 +1,8 @@
 // The ops that Hopper fuses into one matmul, against the same ops composed in fp32.
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/from_blob.h>
 
+#include "kernels/reduce.h"
 #include "tests/worker/ops/kernel_test.h"
 
 namespace ft::ops {
@@ -50,12 +50,8 @@ class GemmTest : public KernelTest {
       return transposed ? stored.mT() : stored;
     };
     Product product = {Random({shape.rows, shape.depth}),
-                       right(shape.depth, shape.columns, forward || float8)};
-    if (float8) {
-      const Quantized a = fast().QuantizeRows(product.a, {}, {});
-      const Quantized b = fast().QuantizeRows(product.b.mT(), {}, {});
-      product = {a.values, b.values.mT(), a.scales, b.scales};
-    }
+                       right(shape.depth, shape.columns, forward)};
+    if (float8) product = InFloat8(product, forward);
     const Tensor low = Random({shape.rows, 3 * shape.rank});
     for (const auto& [first, columns] : shape.terms) {
       product.terms.push_back({low.narrow(1, std::ssize(product.terms) * shape.rank, shape.rank),
@@ -71,7 +67,8 @@ class GemmTest : public KernelTest {
 
   Tensor Exact(Product product) {
     const auto wide = [](const Tensor& x, const Tensor& scales, int64_t dim) {
-      return scales.defined() ? Wide(x.view(at::kFloat8_e4m3fn)) * scales.unsqueeze(dim) : Wide(x);
+      const Tensor values = Wide(x.scalar_type() == at::kByte ? x.view(at::kFloat8_e4m3fn) : x);
+      return scales.defined() ? values * scales.unsqueeze(dim) : values;
     };
     product.a = wide(product.a, product.a_scales, -1);
     product.b = wide(product.b, product.b_scales, -2);
@@ -114,6 +111,41 @@ TEST_P(GemmTest, AWeightsGradientSumsOverItsOwnGroupOnly) {
   }
 }
 
+TEST_P(GemmTest, AWeightsGradientAddsItsSquaresOrSaysThatItHasNot) {
+  int fused = 0;
+  for (const ProductCase& shape : ProductCases()) {
+    SCOPED_TRACE(testing::Message() << shape.rows << " rows");
+    const Product layer = Make(shape, /*forward=*/true, /*float8=*/false);
+    const Product product = {
+        .a = Random({shape.rows, shape.columns}).t(), .b = layer.a, .group_ends = layer.group_ends};
+    const Tensor gradient = Random(layer.b.mT().sizes());
+    const Tensor squares = layer.a.new_ones({kernels::kSquareParts}, at::kFloat);
+    const bool squared = fast().WeightGradient(product, {gradient}, squares);
+    fused += squared ? 1 : 0;
+    FT_EXPECT_CLOSE(gradient, Exact(product), Tolerance());
+    FT_EXPECT_CLOSE(squares.sum(), Wide(gradient).square().sum() * squared + kernels::kSquareParts,
+                    1e-5);
+  }
+  EXPECT_GE(fused, 3);
+}
+
+TEST_P(GemmTest, RopeTurnsTheProductBeforeItIsRounded) {
+  for (const auto& [tokens, q_heads, kv_heads, head_dim] :
+       {std::array{1, 1, 1, 64}, {1517, 14, 2, 64}, {130, 3, 1, 128}, {4099, 16, 4, 128}}) {
+    for (const bool float8 : {false, true}) {
+      SCOPED_TRACE(testing::Message() << tokens << " tokens, FP8 " << float8);
+      const int64_t columns = int64_t{q_heads + 2 * kv_heads} * head_dim;
+      const Product product = Make({tokens, 256, columns, 8, {{0, 64}}}, /*forward=*/true, float8);
+      RopeInputs rope = RandomRope(tokens, q_heads, kv_heads, head_dim);
+      const Tensor got = Joined(fast().ProjectAndRope(product, rope));
+      EXPECT_FALSE(rope.qkv.defined());
+      rope.qkv = Exact(product).unflatten(1, {-1, head_dim});
+      // One rounding comes to 0.43 of its bound, and two to 0.6.
+      FT_EXPECT_CLOSE(got, Joined(plain.Rope(rope)), Tolerance(0.5));
+    }
+  }
+}
+
 TEST_P(GemmTest, SwigluFollowsTheProduct) {
   ForEachCase([&](const ProductCase& shape, bool float8) {
     const Product product = Make(shape, /*forward=*/true, float8);
@@ -127,9 +159,12 @@ TEST_P(GemmTest, SwigluFollowsTheProduct) {
 
 TEST_P(GemmTest, SwigluBackwardFollowsTheProduct) {
   ForEachCase([&](const ProductCase& shape, bool float8) {
-    const Product product = Make(shape, /*forward=*/false, float8);
     const Tensor scale = RowScale(shape);
     for (const bool recompute : {true, false}) {
+      // A trained FP8 weight comes transposed, and has no terms.
+      const bool transposed = float8 && recompute && shape.terms.empty();
+      Product product = Make(shape, /*forward=*/transposed, float8);
+      product.bias.reset();
       const Tensor gate_up = Random({shape.rows, 2 * shape.columns});
       const Tensor expected = Wide(gate_up);
       const Tensor activation = Exact(product);
@@ -150,28 +185,60 @@ TEST_P(GemmTest, SwigluBackwardFollowsTheProduct) {
 TEST_P(GemmTest, AdamWOfAProductRoundsAsAdamWDoesAndSkipsAfterANan) {
   const kernels::AdamWConfig config = {
       .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .weight_decay = 0.1, .rounding_key = 5};
-  for (const auto& [tokens, rows, columns] :
-       {std::array{1, 8, 64}, {511, 1096, 320}, {70, 4104, 2304}}) {
+  for (const auto& [tokens, rows, columns, float8] :
+       {std::array{1, 8, 64, 0}, {511, 1096, 320, 0}, {70, 4104, 2304, 0}, {70, 4112, 2304, 1}}) {
     for (const double squares : {1.0, double{NAN}}) {
       SCOPED_TRACE(testing::Message() << tokens << " tokens, squares " << squares);
       // Whole numbers, so that the order of the sums does not change how they round.
       const Tensor dy = Random({tokens, rows}).round_();
       const Tensor x = Random({tokens, columns}).round_();
+      const Product gradient = OfFactors(dy, x, float8 != 0);
+      const Tensor whole = float8 != 0 ? fast().Project(gradient) : dy.t().mm(x);
+      FT_EXPECT_CLOSE(whole, Exact(gradient), Tolerance());
       const Tensor state = Random({3, int64_t{rows} * columns});
       state[2].square_();
       const Tensor expected = state.clone();
       const auto shard = [&](const Tensor& of) {
-        return AdamWShard{
-            of[0], of[1], of[2], dy.t().mm(x).view(-1), {}, 3, int64_t{1} << 33, int64_t{1} << 34};
+        return AdamWShard{of[0],           of[1], of[2], whole.view(-1), {}, 3, int64_t{1} << 33,
+                          int64_t{1} << 34};
       };
-      kernels::StepRecord numbers = {.squares = squares, .step = 7, .learning_rate = 0.05};
-      const Tensor record = at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble)
-                                .to(Gpu().place());
+      const Tensor record =
+          RecordOf({.squares = squares, .step = 7, .learning_rate = 0.05}, Gpu().place());
       fast().DecideUpdate(config, record);
       fast().AdamW(config, record, shard(expected));
-      fast().AdamWOfProduct(config, record, shard(state), dy, x);
+      const Tensor parts = x.new_zeros({kernels::kSquareParts}, at::kFloat);
+      fast().AdamWOfProduct(config, record, shard(state), gradient, parts);
+      if (squares == 1) {
+        FT_EXPECT_CLOSE(parts.sum(), Wide(whole).square().sum(), 1e-5);
+      }
       // The random bits are the same, so bf16 differs only where fp32's last digit tips it.
       for (int i = 0; i < 3; ++i) FT_EXPECT_CLOSE(state[i], expected[i], 1e-4) << i;
+    }
+  }
+}
+
+TEST_P(GemmTest, AnUpdateKeepsAFloat8CopyAsIfItWereMadeAfresh) {
+  const kernels::AdamWConfig config = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8};
+  for (const auto& [tokens, rows, columns] : {std::array{70, 1104, 320}, {1100, 48, 14336}}) {
+    // Rows start from zeros up to 1, and the updates make their scales rise, fall and stay.
+    const Tensor weights =
+        Random({rows, columns}) * at::arange(rows, OnGpu(type())).div_(rows).unsqueeze(1);
+    const Tensor moments = weights.new_zeros({2, weights.numel()});
+    const AdamWShard shard = {.weights = weights.view(-1),
+                              .first_moment = moments[0],
+                              .second_moment = moments[1],
+                              .float8_copy = fast().QuantizeWeight(weights)};
+    for (const double squares : {1.0, 1.0, double{NAN}, 1.0, 1.0}) {
+      const Tensor record = RecordOf({.squares = squares, .learning_rate = 0.03}, Gpu().place());
+      fast().DecideUpdate(config, record);
+      const Product gradient = OfFactors(Random({tokens, rows}), Random({tokens, columns}), true);
+      fast().AdamWOfProduct(config, record, shard, gradient, {});
+      for (Ops* ops : {&fast(), &plain}) {
+        SCOPED_TRACE(testing::Message() << tokens << " tokens, plain " << (ops == &plain));
+        const Quantized fresh = ops->QuantizeWeight(weights);
+        EXPECT_TRUE(shard.float8_copy.scales.equal(fresh.scales));
+        EXPECT_TRUE(shard.float8_copy.values.equal(fresh.values));
+      }
     }
   }
 }
@@ -182,21 +249,35 @@ TEST_P(GemmTest, AFloat8WeightGradientKeepsALongSumOfOneSign) {
   FT_EXPECT_CLOSE(fast().ScaledMatmul(dy, x, {}), plain.ScaledMatmul(dy, x, {}), Tolerance(2));
 }
 
-TEST_P(GemmTest, Float8CopiesTakeStacksFactorsAndAnyNumberOfRows) {
+TEST_P(GemmTest, Float8FactorsLoseLessOfASumOfOneSignThanRoundingDoes) {
+  const auto factor = [](int64_t width) {
+    return Random({kernels::kFewFloat8Rows, width}).add_(2);
+  };
+  const Product product = OfFactors(factor(4096), factor(4096), /*float8=*/true);
+  ASSERT_EQ(product.a.scalar_type(), at::kByte);
+  // Less than FP8's own error in one factor.
+  FT_EXPECT_CLOSE(fast().Project(product), Exact(product), 0.026);
+}
+
+TEST_P(GemmTest, Float8CopiesTakeFactorsAndAnyNumberOfRows) {
   const auto values = [](const Quantized& x) {
     return Wide(x.values.view(at::kFloat8_e4m3fn)) * x.scales.unsqueeze(-1);
   };
-  const Tensor stack = Random({3, 301, 80});
-  const Tensor by_row = Normal({301}, at::kFloat);
-  // A value at a boundary may round either way. FP8's own error is 0.026.
-  FT_EXPECT_CLOSE(values(fast().QuantizeColumns(stack, by_row)),
-                  values(plain.QuantizeColumns(stack, by_row)), 0.002);
-  const Tensor bytes = fast().QuantizeRows(stack, {}, {}).values;
-  EXPECT_TRUE(fast().Transpose(bytes).equal(plain.Transpose(bytes)));
+  for (const int64_t rows : {1, 301, 1024, 1025}) {
+    const Tensor x = Random({rows, 80});
+    const Tensor by_row = Normal({rows}, at::kFloat);
+    // A value at a boundary may round either way. FP8's own error is 0.026.
+    FT_EXPECT_CLOSE(values(fast().QuantizeColumns(x, by_row)),
+                    values(plain.QuantizeColumns(x, by_row)), 0.002)
+        << rows;
+    const Tensor bytes = fast().QuantizeRows(x, {}, {}).values;
+    EXPECT_TRUE(fast().Transpose(bytes).equal(plain.Transpose(bytes))) << rows;
+  }
+  const Tensor x = Random({301, 80});
   const Tensor ends = at::arange(40, OnGpu(at::kInt)).square_().floor_divide_(5).clamp_max_(301);
   const Tensor by_expert = Normal({40, 80}, at::kFloat);
-  FT_EXPECT_CLOSE(values(fast().QuantizeRows(stack[0], by_expert, ends)),
-                  values(plain.QuantizeRows(stack[0], by_expert, ends)), 0.002);
+  FT_EXPECT_CLOSE(values(fast().QuantizeRows(x, by_expert, ends)),
+                  values(plain.QuantizeRows(x, by_expert, ends)), 0.002);
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GemmTest, testing::Values(at::kBFloat16));

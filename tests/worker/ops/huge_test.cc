@@ -1,7 +1,6 @@
 // Past 2^31 elements, the last rows must come out as they do alone.
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/from_blob.h>
 
 #include "kernels/reduce.h"
 #include "tests/worker/ops/kernel_test.h"
@@ -138,13 +137,11 @@ TEST_F(HugeTest, InitialWeightsNormAndAdamW) {
   EXPECT_TRUE(Tail(all.weights).equal(filled));
 
   all.gradient.slice(0, -16).fill_(2);
-  const Tensor parts = Normal({kernels::kSquareParts}, at::kFloat);
+  const Tensor parts = Normal({kernels::kSquareParts}, at::kFloat).zero_();
   fast().SumSquares(all.gradient, parts);
   EXPECT_EQ(parts.sum().item<double>(), 64);
 
-  kernels::StepRecord numbers = {.learning_rate = 0.1};
-  const Tensor record =
-      at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble).to(Gpu().place());
+  const Tensor record = RecordOf({.learning_rate = 0.1}, Gpu().place());
   const kernels::AdamWConfig config = {.beta1 = 0.9, .beta2 = 0.99, .epsilon = 1e-8};
   const AdamWShard last = {
       Tail(all.weights), Tail(all.first_moment), Tail(all.second_moment), Tail(all.gradient), {}, 0,

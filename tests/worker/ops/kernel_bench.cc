@@ -1,7 +1,6 @@
 // Prints each kernel's time at the benchmarks' shapes, and for those bound by memory their share
 // of the rate of a plain copy.
 
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/neg.h>
 #include <fmt/core.h>
 
@@ -108,9 +107,7 @@ void BenchLayers(Ops& ops, const Model& model) {
 void BenchOptimizer(Ops& ops) {
   constexpr int64_t kSize = 218 << 20;
   const AdamWShard shard = {Half({kSize}), Half({kSize}), Half({kSize}).abs_(), Half({kSize})};
-  kernels::StepRecord numbers = {.learning_rate = 1e-5};
-  const Tensor record =
-      at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble).to(Gpu().place());
+  const Tensor record = RecordOf({.learning_rate = 1e-5}, Gpu().place());
   const kernels::AdamWConfig config = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8};
   const Tensor parts = Normal({kernels::kSquareParts}, at::kFloat);
   ops.DecideUpdate(config, record);

@@ -60,6 +60,17 @@ TEST_P(KernelTest, ACarryKeepsRoundingFromAddingUp) {
   }
 }
 
+TEST_P(KernelTest, ASumThatDoesNotSettleIsNormalisedBeforeItIsRounded) {
+  const Residual stream = {.sum = Random({37, 584}), .delta = Random({37, 584}), .settle = false};
+  const Tensor weight = Random({584});
+  const Tensor exact =
+      plain.AddRmsNorm({Wide(stream.sum) + stream.delta}, Wide(weight), 1e-5).output;
+  for (Ops* ops : {&fast(), &plain}) {
+    // Rounding the sum first would tip about a quarter of the results, for an error of half of one.
+    FT_EXPECT_CLOSE(ops->AddRmsNorm(stream, weight, 1e-5).output, exact.to(type()), Tolerance(0.1));
+  }
+}
+
 TEST_P(KernelTest, RopeMatchesInBothDirections) {
   for (const auto& [tokens, q_heads, kv_heads, head_dim] : {std::array{1, 1, 1, 16},
                                                             {77, 9, 3, 64},
@@ -68,15 +79,12 @@ TEST_P(KernelTest, RopeMatchesInBothDirections) {
                                                             {9, 2, 1, 256}}) {
     for (const bool norm : {false, true}) {
       SCOPED_TRACE(testing::Message() << tokens << " x " << head_dim << " " << norm);
-      const Tensor angles = Normal({100, head_dim / 2}, at::kFloat) * 3;
-      const RopeInputs in = {.qkv = Random({tokens, q_heads + 2 * kv_heads, head_dim}),
-                             .q_heads = q_heads,
-                             .kv_heads = kv_heads,
-                             .positions = Indices(0, 100, {tokens}),
-                             .table = at::cat({angles.cos(), angles.sin()}, 1),
-                             .q_norm = norm ? Random({head_dim}) : Tensor(),
-                             .k_norm = norm ? Random({head_dim}) : Tensor(),
-                             .epsilon = 1e-6};
+      RopeInputs in = RandomRope(tokens, q_heads, kv_heads, head_dim);
+      in.qkv = Random({tokens, q_heads + 2 * kv_heads, head_dim});
+      if (norm) {
+        in.q_norm = Random({head_dim});
+        in.k_norm = Random({head_dim});
+      }
       RopeInputs wide = in;
       for (Tensor* x : {&wide.qkv, &wide.q_norm, &wide.k_norm}) *x = Wide(*x);
       FT_EXPECT_CLOSE(Joined(fast().Rope(in)), Joined(plain.Rope(wide)), Tolerance());

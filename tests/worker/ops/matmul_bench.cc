@@ -2,7 +2,6 @@
 
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/from_blob.h>
 #include <fmt/core.h>
 
 #include "tests/worker/ops/gpu_fixture.h"
@@ -23,9 +22,12 @@ class Unfused : public Ops {
   }
   Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
                       const MatmulOptions& options) override {
-    if (options.group_ends.defined()) return Gpu().ops().ScaledMatmul(a, b, options);
-    return cublas_.Matmul(a.values, b.values.t(), options, {a.scales, b.scales});
+    return Gpu().ops().ScaledMatmul(a, b, options);
   }
+  Quantized QuantizeWeight(const Tensor& weight) override {
+    return Gpu().ops().QuantizeWeight(weight);
+  }
+  Qkv Rope(const RopeInputs& in) override { return Gpu().ops().Rope(in); }
   Tensor Swiglu(const Tensor& gate_up, const Tensor& row_scale) override {
     return Gpu().ops().Swiglu(gate_up, row_scale);
   }
@@ -72,6 +74,8 @@ struct Layer {
   int64_t adapters = 0;
   bool swiglu = false;
   int64_t experts = 0;
+  // If there are any, RoPE follows.
+  int64_t kv_heads = 0;
 };
 
 void Bench(const Layer& layer, bool float8) {
@@ -81,12 +85,8 @@ void Bench(const Layer& layer, bool float8) {
     return transposed ? (Half(shape) / 50).mT() : Half(shape) / 50;
   };
   Product product = {Half({layer.rows, layer.depth}),
-                     right(layer.depth, layer.columns, layer.forward || float8)};
-  if (float8) {
-    const Quantized a = Gpu().ops().QuantizeRows(product.a, {}, {});
-    const Quantized b = Gpu().ops().QuantizeRows(product.b.mT(), {}, {});
-    product = {a.values, b.values.mT(), a.scales, b.scales};
-  }
+                     right(layer.depth, layer.columns, layer.forward)};
+  if (float8) product = InFloat8(product, layer.forward);
   for (int64_t i = 0; i < layer.adapters; ++i) {
     const int64_t columns = layer.columns / layer.adapters;
     product.terms.push_back(
@@ -95,12 +95,16 @@ void Bench(const Layer& layer, bool float8) {
   product.group_ends = UnevenEnds(layer.rows, layer.experts);
   const Tensor gate_up = layer.swiglu ? Half({layer.rows, 2 * layer.columns}) : Tensor();
   const std::string name =
-      fmt::format("{} x {} x {} {}{}{}{}{}", layer.rows, layer.depth, layer.columns,
+      fmt::format("{} x {} x {} {}{}{}{}{}{}", layer.rows, layer.depth, layer.columns,
                   layer.forward ? "forward" : "backward", float8 ? " FP8" : "",
                   layer.adapters > 0 ? " LoRA" : "", layer.swiglu ? " SwiGLU" : "",
-                  layer.experts > 0 ? " experts" : "");
+                  layer.experts > 0 ? " experts" : "", layer.kv_heads > 0 ? " RoPE" : "");
+  RopeInputs rope =
+      RandomRope(layer.rows, layer.columns / 128 - 2 * layer.kv_heads, layer.kv_heads, 128);
   Compare(name, 2.0 * layer.rows * layer.depth * layer.columns, [&](Ops& ops) {
-    if (!layer.swiglu) {
+    if (layer.kv_heads > 0) {
+      ops.ProjectAndRope(product, rope);
+    } else if (!layer.swiglu) {
       ops.Project(product);
     } else if (layer.forward) {
       ops.ProjectAndSwiglu(product, {}, /*kept=*/true);
@@ -119,18 +123,17 @@ void BenchWeightGradient(int64_t tokens, int64_t rows, int64_t columns, int64_t 
           2.0 * tokens * rows * columns, [&](Ops& ops) { ops.Matmul(dy.t(), x, options); });
 }
 
-void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns) {
+void BenchUpdate(int64_t tokens, int64_t rows, int64_t columns, bool float8 = false) {
   const int64_t size = rows * columns;
-  const AdamWShard shard = {Half({size}), Half({size}), Half({size}).abs_()};
-  kernels::StepRecord numbers = {.learning_rate = 1e-5};
-  const Tensor record =
-      at::from_blob(&numbers, {sizeof(numbers) / sizeof(double)}, at::kDouble).to(Gpu().place());
+  AdamWShard shard = {Half({size}), Half({size}), Half({size}).abs_()};
+  const Tensor record = RecordOf({.learning_rate = 1e-5}, Gpu().place());
   const kernels::AdamWConfig config = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8};
   Gpu().ops().DecideUpdate(config, record);
-  const Tensor dy = Half({tokens, rows});
-  const Tensor x = Half({tokens, columns});
-  Compare(fmt::format("{} x {} x {} AdamW", rows, tokens, columns), 2.0 * tokens * size,
-          [&](Ops& ops) { ops.AdamWOfProduct(config, record, shard, dy, x); });
+  const Product gradient = OfFactors(Half({tokens, rows}), Half({tokens, columns}), float8);
+  if (float8) shard.float8_copy = Gpu().ops().QuantizeWeight(shard.weights.view({rows, columns}));
+  Compare(fmt::format("{} x {} x {}{} AdamW", rows, tokens, columns, float8 ? " FP8" : ""),
+          2.0 * tokens * size,
+          [&](Ops& ops) { ops.AdamWOfProduct(config, record, shard, gradient, {}); });
 }
 
 }  // namespace
@@ -142,7 +145,7 @@ int main() {
   const std::vector<Layer> layers = {{8192, 4096, 28672, true},
                                      {8192, 28672, 4096, false},
                                      {8192, 4096, 4096, true},
-                                     {8192, 4096, 6144, true, 3},
+                                     {8192, 4096, 6144, true, 3, false, 0, 8},
                                      {8192, 4096, 28672, true, 2, true},
                                      {8192, 4096, 14336, false, 1, true},
                                      {8192, 1024, 4096, true},
@@ -152,7 +155,8 @@ int main() {
                                      {512, 4096, 28672, true, 0, true},
                                      {512, 4096, 14336, false, 0, true},
                                      {512, 14336, 4096, true},
-                                     {512, 4096, 6144, true},
+                                     {512, 28672, 4096, false},
+                                     {512, 4096, 6144, true, 0, false, 0, 8},
                                      {4864, 384, 1152, true},
                                      {4864, 1024, 384, true},
                                      {4864, 384, 2048, true, 0, true},
@@ -167,6 +171,7 @@ int main() {
   BenchWeightGradient(8192, 4096, 4096);
   BenchWeightGradient(131072, 1536, 2048, 128);
   BenchUpdate(512, 28672, 4096);
+  BenchUpdate(512, 28672, 4096, /*float8=*/true);
   BenchUpdate(512, 4096, 4096);
   BenchUpdate(1024, 4096, 14336);
 }

@@ -1,4 +1,4 @@
-#include <ATen/ops/from_blob.h>
+
 #include <ATen/ops/full.h>
 
 #include "kernels/reduce.h"
@@ -9,11 +9,6 @@ namespace {
 
 constexpr kernels::AdamWConfig kConfig = {
     .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .rounding_key = 5};
-
-Tensor RecordOf(kernels::StepRecord record, at::Device device) {
-  return at::from_blob(&record, {sizeof(record) / sizeof(double)}, at::kDouble)
-      .to(device, at::kDouble, false, /*copy=*/true);
-}
 
 // A weight of 1 under a constant gradient, after 1,000 steps at a rate of 1e-5.
 double MeanAfterSmallSteps(Ops& ops, at::Device device) {
@@ -58,7 +53,7 @@ TEST_P(KernelTest, AdamWMatchesTheCpuAndLeavesWeightsAloneAfterANan) {
          {&expected.weights, &expected.first_moment, &expected.second_moment, &expected.gradient})
       *x = x->cpu();
     expected.copy.reset();
-    const Tensor parts = Normal({kernels::kSquareParts}, at::kFloat);
+    const Tensor parts = Normal({kernels::kSquareParts}, at::kFloat).zero_();
     fast().SumSquares(shard.gradient, parts);
     FT_EXPECT_CLOSE(parts.sum(), Wide(shard.gradient).square().sum(), 1e-6);
 

@@ -60,6 +60,24 @@ kernels::PackedAttentionArgs PackedArgs(const Qkv& in, const RowBounds& rows, in
           .log_sums = Data<float>(attended.log_sums)};
 }
 
+// The gradients may be slices of the heads. dq and dk are turned back by any `angles`.
+void RunPackedBackward(const AttentionGradient& of, const Qkv& gradients,
+                       const kernels::Angles& angles) {
+  const kernels::PackedAttentionArgs args = PackedArgs(of.in, of.rows, of.window, of.attended);
+  const Tensor scratch = EmptyBeside(of.in.q, {kernels::PackedScratchBytes(args.shape)}, at::kByte);
+  const auto heads = [](const Tensor& x) {
+    return kernels::PackedHeads{x.data_ptr(), static_cast<int>(x.stride(0))};
+  };
+  kernels::PackedAttentionBackward(args,
+                                   {.d_output = Data(of.d_output),
+                                    .dq = heads(gradients.q),
+                                    .dk = heads(gradients.k),
+                                    .dv = heads(gradients.v),
+                                    .angles = angles,
+                                    .scratch = Data(scratch)},
+                                   CurrentStream());
+}
+
 }  // namespace
 
 CudaOps::AttentionKind CudaOps::ChooseAttention(const Qkv& in, const RowBounds& rows) const {
@@ -99,16 +117,8 @@ Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t win
     return Ops::AttentionBackward(in, rows, window, attended, d_output);
   }
   if (kind == AttentionKind::kPacked) {
-    const kernels::PackedAttentionArgs args = PackedArgs(in, rows, window, attended);
     Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
-    const Tensor scratch = EmptyBeside(in.q, {kernels::PackedScratchBytes(args.shape)}, at::kByte);
-    kernels::PackedAttentionBackward(args,
-                                     {.d_output = Data(d_output),
-                                      .dq = Data(gradients.q),
-                                      .dk = Data(gradients.k),
-                                      .dv = Data(gradients.v),
-                                      .scratch = Data(scratch)},
-                                     CurrentStream());
+    RunPackedBackward({in, rows, window, attended, d_output}, gradients, {});
     return gradients;
   }
   if (kind == AttentionKind::kShort) {
@@ -122,6 +132,18 @@ Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t win
       rows.on_device, rows.longest, rows.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
       no_dropout, /*scale=*/std::nullopt, FlashWindow(window));
   return {dq, dk, dv};
+}
+
+Tensor CudaOps::AttentionAndRopeBackward(AttentionGradient attention, const RopeInputs& rope,
+                                         const Sink& d_q_norm, const Sink& d_k_norm) {
+  if (!RopeFuses(rope) || ChooseAttention(attention.in, attention.rows) != AttentionKind::kPacked) {
+    return Ops::AttentionAndRopeBackward(std::move(attention), rope, d_q_norm, d_k_norm);
+  }
+  Tensor d_qkv = EmptyQkv(rope, attention.in.q.scalar_type());
+  const auto parts = d_qkv.split_with_sizes({rope.q_heads, rope.kv_heads, rope.kv_heads}, 1);
+  RunPackedBackward(attention, {parts[0], parts[1], parts[2]},
+                    RopeArguments(rope, attention.in).angles);
+  return d_qkv;
 }
 
 }  // namespace ft::ops

@@ -45,22 +45,6 @@ void PutParts(const Tensor& parts, const Sink& first, const Sink& second = {}) {
                     CurrentStream());
 }
 
-kernels::Heads HeadsOf(const Qkv& heads) { return {Data(heads.q), Data(heads.k), Data(heads.v)}; }
-
-kernels::RopeInputs RopeArguments(const RopeInputs& in, const Qkv& heads) {
-  return {.type = TypeOf(heads.q),
-          .tokens = heads.q.size(0),
-          .q_heads = static_cast<int>(in.q_heads),
-          .kv_heads = static_cast<int>(in.kv_heads),
-          .head_dim = Width(heads.q),
-          .qkv = Data(in.qkv),
-          .positions = Data<int32_t>(in.positions),
-          .table = Data<float>(in.table),
-          .q_norm = Data(in.q_norm),
-          .k_norm = Data(in.k_norm),
-          .epsilon = static_cast<float>(in.epsilon)};
-}
-
 kernels::SwigluInputs SwigluArguments(const Tensor& gate_up, const Tensor& row_scale) {
   return {.type = TypeOf(gate_up),
           .rows = gate_up.size(0),
@@ -159,10 +143,7 @@ Tensor CudaOps::RmsNormBackward(const Normed& normed, const Tensor& weight, cons
 
 Qkv CudaOps::Rope(const RopeInputs& in) {
   if (!kernels::RopeTakes(Width(in.qkv))) return Ops::Rope(in);
-  const auto empty = [&](int64_t heads) {
-    return at::empty({in.qkv.size(0), heads, in.qkv.size(2)}, in.qkv.options());
-  };
-  Qkv out = {empty(in.q_heads), empty(in.kv_heads), empty(in.kv_heads)};
+  Qkv out = EmptyHeadsApart(in, in.qkv.scalar_type());
   kernels::Rope(RopeArguments(in, out), HeadsOf(out), CurrentStream());
   return out;
 }
@@ -171,7 +152,7 @@ Tensor CudaOps::RopeBackward(const RopeInputs& in, const Qkv& gradients, const S
                              const Sink& d_k_norm) {
   const Tensor& dq = gradients.q;
   if (!kernels::RopeTakes(Width(dq))) return Ops::RopeBackward(in, gradients, d_q_norm, d_k_norm);
-  Tensor d_qkv = at::empty({dq.size(0), in.q_heads + 2 * in.kv_heads, dq.size(2)}, dq.options());
+  Tensor d_qkv = EmptyQkv(in, dq.scalar_type());
   Tensor parts;
   if (d_q_norm.wanted()) {
     parts = EmptyBeside(dq, {kernels::RopeBackwardParts(dq.size(0)), 2, Width(dq)}, at::kFloat);

@@ -19,18 +19,24 @@ class CudaOps : public Ops {
   Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) override;
   Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors,
                          const Tensor& group_ends) override;
+  Quantized QuantizeWeight(const Tensor& weight) override;
   Quantized QuantizeColumns(const Tensor& x, const Tensor& row_factors) override;
   Tensor Transpose(const Tensor& bytes) override;
   Tensor ScaledMatmul(const Quantized& a, const Quantized& b,
                       const MatmulOptions& options) override;
   Tensor Project(const Product& product) override;
+  Qkv ProjectAndRope(const Product& product, RopeInputs& in) override;
+  Tensor AttentionAndRopeBackward(AttentionGradient attention, const RopeInputs& rope,
+                                  const Sink& d_q_norm, const Sink& d_k_norm) override;
   Activated ProjectAndSwiglu(const Product& product, const Tensor& row_scale, bool kept) override;
   SwigluGradient ProjectAndSwigluBackward(const Product& product, const Tensor& gate_up,
                                           const Tensor& row_scale, bool recompute) override;
   Tensor AdaptersBackward(const Tensor& dy, const Tensor& low, std::span<const Adapter> adapters,
                           double scale, const Tensor& group_ends) override;
+  bool WeightGradient(const Product& product, const Sink& into, const Tensor& squares) override;
   void AdamWOfProduct(const kernels::AdamWConfig& config, const Tensor& record,
-                      const AdamWShard& matrix, const Tensor& dy, const Tensor& x) override;
+                      const AdamWShard& matrix, const Product& gradient,
+                      const Tensor& squares) override;
   Tensor Pack(const Tensor& weights) override;
   void Unpack(const Tensor& packed, const Tensor& weights) override;
   Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
@@ -66,6 +72,7 @@ class CudaOps : public Ops {
   // Whether our matmul kernel can do it, and whether it is also the faster way.
   bool GemmTakes(const Product& product) const;
   bool GemmSuits(const Product& product, bool fuses) const;
+  bool GemmSuitsSwiglu(const Product& product, int width) const;
   // Undefined if the libraries should do it.
   Tensor TryGemm(const Product& product, const MatmulOptions& options) const;
   // Scales a finished product, and puts it where the options say.
@@ -75,6 +82,8 @@ class CudaOps : public Ops {
   std::unique_ptr<Cublas> cublas_;
   // By length: the scales of an FP8 operand that has none.
   std::map<int64_t, Tensor> ones_;
+  // By rows: a kernels::Float8Copy's marks.
+  std::map<int64_t, Tensor> marks_;
 };
 
 }  // namespace ft::ops

@@ -8,28 +8,23 @@
 namespace ft::ops {
 namespace {
 
-int Stacked(const Tensor& x) { return x.dim() == 3 ? static_cast<int>(x.size(0)) : 1; }
-
 Tensor EmptyTranspose(const Tensor& x) {
-  std::vector<int64_t> shape = x.mT().sizes().vec();
-  shape.back() = RoundUp(shape.back(), kernels::kFloat8Alignment);
-  return EmptyBeside(x, shape, at::kByte);
+  return EmptyBeside(x, {x.size(1), RoundUp(x.size(0), kernels::kFloat8Alignment)}, at::kByte);
 }
 
 Quantized WithScales(const Tensor& values) {
   return {values, EmptyBeside(values, values.sizes().slice(0, values.dim() - 1), at::kFloat)};
 }
 
-kernels::QuantizeArgs QuantizeArguments(const Tensor& x, int64_t rows, const Tensor& factors,
-                                        int groups, const Quantized& out) {
+kernels::QuantizeArgs QuantizeArguments(const Tensor& x, const Tensor& factors,
+                                        const Quantized& out) {
   return {.type = TypeOf(x),
-          .rows = rows,
+          .rows = x.numel() / Width(x),
           .width = Width(x),
           .x = Data(x),
           .factors = Data<float>(factors),
           .values = Data<uint8_t>(out.values),
-          .scales = Data<float>(out.scales),
-          .groups = groups};
+          .scales = Data<float>(out.scales)};
 }
 
 }  // namespace
@@ -38,22 +33,29 @@ Quantized CudaOps::QuantizeRows(const Tensor& x, const Tensor& column_factors,
                                 const Tensor& group_ends) {
   Quantized out = WithScales(EmptyBeside(x, x.sizes(), at::kByte));
   const int groups = column_factors.defined() && group_ends.defined() ? Width(group_ends) : 1;
-  kernels::QuantizeRows(QuantizeArguments(x, out.scales.numel(), column_factors, groups, out),
+  kernels::QuantizeRows(QuantizeArguments(x, column_factors, out), groups,
                         Data<int32_t>(group_ends), CurrentStream());
+  return out;
+}
+
+Quantized CudaOps::QuantizeWeight(const Tensor& weight) {
+  Quantized out = WithScales(EmptyBeside(weight, weight.sizes(), at::kByte));
+  kernels::QuantizeArgs args = QuantizeArguments(weight, {}, out);
+  args.powers_of_two = true;
+  kernels::QuantizeRows(args, 1, nullptr, CurrentStream());
   return out;
 }
 
 Quantized CudaOps::QuantizeColumns(const Tensor& x, const Tensor& row_factors) {
   Quantized out = WithScales(EmptyTranspose(x));
-  kernels::QuantizeColumns(QuantizeArguments(x, x.size(-2), row_factors, Stacked(x), out),
-                           CurrentStream());
+  kernels::QuantizeColumns(QuantizeArguments(x, row_factors, out), CurrentStream());
   return out;
 }
 
 Tensor CudaOps::Transpose(const Tensor& bytes) {
   Tensor out = EmptyTranspose(bytes);
-  kernels::TransposeBytes(Data<uint8_t>(bytes), Stacked(bytes), bytes.size(-2), bytes.size(-1),
-                          Data<uint8_t>(out), CurrentStream());
+  kernels::TransposeBytes(Data<uint8_t>(bytes), bytes.size(0), bytes.size(1), Data<uint8_t>(out),
+                          CurrentStream());
   return out;
 }
 
@@ -74,7 +76,9 @@ Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const Matmu
     if (!ones.defined()) ones = x.values.new_ones({x.values.size(0)}, at::kFloat);
     return ones;
   };
-  return cublas_->Matmul(a.values, b.values.t(), options, {scales(a), scales(b)});
+  // cuBLAS reads FP8 only along the summed dimension.
+  const Tensor right = b.values.is_contiguous() ? b.values : Transpose(b.values.t());
+  return cublas_->Matmul(a.values, right.t(), options, {scales(a), scales(b)});
 }
 
 }  // namespace ft::ops

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "kernels/adamw.h"
+#include "kernels/rope.h"
 #include "kernels/types.h"
 #include "worker/ops/ops.h"
 
@@ -42,6 +43,40 @@ inline at::Tensor EmptyLike(const at::Tensor& x) { return at::empty(x.sizes(), x
 
 inline at::Tensor EmptyBeside(const at::Tensor& x, at::IntArrayRef shape, at::ScalarType type) {
   return at::empty(shape, x.options().dtype(type));
+}
+
+inline Tensor EmptyHeads(const RopeInputs& in, int64_t heads, at::ScalarType type) {
+  return EmptyBeside(in.table, {in.positions.size(0), heads, Width(in.table)}, type);
+}
+
+inline Qkv EmptyHeadsApart(const RopeInputs& in, at::ScalarType type) {
+  return {EmptyHeads(in, in.q_heads, type), EmptyHeads(in, in.kv_heads, type),
+          EmptyHeads(in, in.kv_heads, type)};
+}
+
+inline Tensor EmptyQkv(const RopeInputs& in, at::ScalarType type) {
+  return EmptyHeads(in, in.q_heads + 2 * in.kv_heads, type);
+}
+
+inline bool RopeFuses(const RopeInputs& in) {
+  return kernels::RopeFuses(Width(in.table)) && !in.q_norm.defined();
+}
+
+inline kernels::Heads HeadsOf(const Qkv& heads) {
+  return {Data(heads.q), Data(heads.k), Data(heads.v)};
+}
+
+inline kernels::RopeInputs RopeArguments(const RopeInputs& in, const Qkv& heads) {
+  return {.type = TypeOf(heads.q),
+          .tokens = heads.q.size(0),
+          .q_heads = static_cast<int>(in.q_heads),
+          .kv_heads = static_cast<int>(in.kv_heads),
+          .head_dim = Width(heads.q),
+          .qkv = Data(in.qkv),
+          .angles = {Data<int32_t>(in.positions), Data<float>(in.table)},
+          .q_norm = Data(in.q_norm),
+          .k_norm = Data(in.k_norm),
+          .epsilon = static_cast<float>(in.epsilon)};
 }
 
 inline kernels::AdamWArgs AdamWArguments(const kernels::AdamWConfig& config, const Tensor& record,
