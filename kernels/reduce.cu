@@ -37,15 +37,16 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     SumSquaresKernel(const void* x, int64_t size, float* parts) {
   AwaitPreviousKernel();
-  const int stride = gridDim.x * kThreads * kVector;
+  constexpr int64_t kStride = int64_t{kSquareBlocks} * kThreads * kVector;
+  const float before = parts[blockIdx.x];
   float sum = 0;
 #pragma unroll 4
-  for (int64_t i = (blockIdx.x * kThreads + threadIdx.x) * kVector; i < size; i += stride) {
+  for (int64_t i = (blockIdx.x * kThreads + threadIdx.x) * kVector; i < size; i += kStride) {
     const Floats values = Load<T>(x, i);
     sum += Dot(values, values);
   }
   sum = BlockReduce<Add>(sum);
-  if (threadIdx.x == 0) parts[blockIdx.x] += sum;
+  if (threadIdx.x == 0) parts[blockIdx.x] = before + sum;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "kernels/device.cuh"
+#include "kernels/float8_math.cuh"
 #include "kernels/rms_norm.h"
 
 namespace ft::kernels {
@@ -92,7 +92,21 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (Column(i) >= args.width) continue;
-    Store<T>(args.normed, row + Column(i), x[i] * inverse_rms * Load<T>(args.weight, Column(i)));
+    stored[i] = Narrow<T>(x[i] * inverse_rms * Load<T>(args.weight, Column(i)));
+    StorePacked(args.normed, row + Column(i), stored[i]);
+  }
+  if (!args.float8_values) return;
+  float top = kSmallestMagnitude;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (Column(i) < args.width) top = Magnitude(stored[i].Widen(), top);
+  }
+  top = BlockReduce<Max>(top);
+  if (threadIdx.x == 0) args.float8_scales[blockIdx.x] = top / kFloat8Max;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (Column(i) >= args.width) continue;
+    StoreFloat8(args.float8_values + row + Column(i), stored[i].Widen() * (kFloat8Max / top));
   }
 }
 

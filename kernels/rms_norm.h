@@ -23,6 +23,9 @@ struct AddRmsNormArgs {
   // If so, `sum` takes the carry in, and is normalised as it is stored. If not, it passes the carry
   // on, and is normalised before it is rounded.
   bool settle;
+  // `normed` again, as QuantizeRows gives it. May be null.
+  uint8_t* float8_values;
+  float* float8_scales;
 };
 void AddRmsNorm(const AddRmsNormArgs& args, Stream stream);
 

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t first = blockIdx.x;
   const int32_t id = args.ids[args.order[first]];
   if (id == args.skipped_id || (first > 0 && args.ids[args.order[first - 1]] == id)) return;
-  const int column = (blockIdx.y * kWarp + threadIdx.x % kWarp) * kVector;
+  const int column = (blockIdx.y * kWarp + Lane()) * kVector;
   const int warps = blockDim.x / kWarp;
   Floats sum = {};
   for (int64_t i = first + threadIdx.x / kWarp; i < args.tokens && column < args.width;

@@ -22,11 +22,14 @@ ops::RopeInputs RopeOf(const Pass& pass, const UnitView& unit, const BlockLayout
 Residual AttentionForward(const Pass& pass, const UnitView& unit, const BlockLayout& block,
                           const Residual& input, Keep keep, SavedAttention& saved) {
   const hub::ModelConfig& config = pass.layout.config;
-  saved.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.attention_norm), config.norm_epsilon);
+  saved.normed = pass.ops.AddRmsNorm(input, unit.Weight(block.attention_norm),
+                                     {config.norm_epsilon, pass.layout.float8});
   const Linear qkv(pass, unit, block.qkv);
   saved.qkv_low = qkv.Lower(saved.normed.output);
   ops::RopeInputs rope = RopeOf(pass, unit, block, {});
-  saved.heads = pass.ops.ProjectAndRope(qkv.Forward(saved.normed.output, saved.qkv_low), rope);
+  saved.heads = pass.ops.ProjectAndRope(
+      qkv.Forward(saved.normed.output, saved.qkv_low, std::exchange(saved.normed.float8, {})),
+      rope);
   saved.qkv = rope.qkv;
   if (keep != Keep::kEverything || !qkv.NeedsInput()) saved.normed.output.reset();
 

@@ -78,7 +78,7 @@ struct UnitView {
 // Normalises again if the output was not kept.
 inline const Tensor& NormedOutput(const Pass& pass, ops::Normed& normed, const Tensor& weight) {
   if (!normed.output.defined()) {
-    normed = pass.ops.AddRmsNorm({normed.input}, weight, pass.layout.config.norm_epsilon);
+    normed = pass.ops.AddRmsNorm({normed.input}, weight, {pass.layout.config.norm_epsilon});
   }
   return normed.output;
 }

@@ -130,7 +130,7 @@ Tensor Decoder::Score(const Batch& batch, const HeadOptions& options) {
   const Residual output = RunBlocks(pass, /*saves=*/false).output;
   const UnitView last = Acquire(layout_.last_unit(), 1);
   const ops::Normed normed =
-      ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), layout_.config.norm_epsilon);
+      ops_.AddRmsNorm(output, last.Weight(layout_.final_norm), {layout_.config.norm_epsilon});
   const Table head(pass, {store_.Acquire(layout_.head.unit)}, layout_.head, head_tokens_);
   Tensor scores = head.Score(Predictors(pass, normed.output), options);
   store_.Release(layout_.last_unit(), NextUse::kStep);
@@ -148,7 +148,7 @@ Tensor Decoder::HeadBackward(const Pass& pass, Residual output, const HeadOption
   const observe::Span span("head");
   const UnitView last = Acquire(id, -1);
   const Tensor norm = last.Weight(layout_.final_norm);
-  ops::Normed normed = ops_.AddRmsNorm(output, norm, layout_.config.norm_epsilon);
+  ops::Normed normed = ops_.AddRmsNorm(output, norm, {layout_.config.norm_epsilon});
   output = {};
   const Tensor hidden = Predictors(pass, std::exchange(normed.output, {}));
 

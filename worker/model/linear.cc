@@ -22,7 +22,7 @@ Tensor Linear::Dropped(const Tensor& x) const {
 }
 
 Tensor Linear::Lower(const Tensor& x) const {
-  if (!layout_.down.exists()) return {};
+  if (!Adapts()) return {};
   return Multiply(Dropped(x), unit_.Weight(layout_.down).mT(), {}, pass_.layout.lora_scale());
 }
 
@@ -39,12 +39,13 @@ ops::Quantized Linear::Float8Weight() const {
   return Kept([&] { return pass_.ops.QuantizeWeight(stored); });
 }
 
-ops::Product Linear::Forward(const Tensor& x, const Tensor& low) const {
+ops::Product Linear::Forward(const Tensor& x, const Tensor& low,
+                             const ops::Quantized& float8) const {
   ops::Quantized input = {x};
   ops::Quantized weight = {unit_.Weight(layout_.weight)};
   if (pass_.layout.float8) {
     weight = Float8Weight();
-    input = pass_.ops.QuantizeRows(x, {}, {});
+    input = float8.values.defined() ? float8 : pass_.ops.QuantizeRows(x, {}, {});
   }
   ops::Product product = {.a = input.values,
                           .b = weight.values.mT(),
@@ -99,13 +100,13 @@ void Linear::QuantizeBackward(ops::Product& product) {
 
 ops::Product Linear::BackwardInput(const Tensor& dy, const Tensor& low) {
   ops::Product product = {.a = dy, .b = unit_.Weight(layout_.weight), .group_ends = rows_.ends};
-  if (layout_.down.exists()) AdaptBackward(dy, low, product);
+  if (Adapts()) AdaptBackward(dy, low, product);
   if (pass_.layout.float8) QuantizeBackward(product);
   return product;
 }
 
 void Linear::BackwardWeights(const Tensor& dy, const Tensor& x) const {
-  if (layout_.down.exists()) Multiply(d_low_.t(), Dropped(x), unit_.Gradient(layout_.down));
+  if (Adapts()) Multiply(d_low_.t(), Dropped(x), unit_.Gradient(layout_.down));
   if (dy_.values.defined()) {
     // Here dy's scales run along the summed dimension, and move into x.
     const ops::Quantized input = pass_.ops.QuantizeColumns(x, dy_.scales);

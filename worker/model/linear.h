@@ -19,15 +19,15 @@ class Linear {
  public:
   Linear(const Pass& pass, const UnitView& unit, const LinearLayout& layout, LinearRows rows = {});
 
+  bool Adapts() const { return layout_.down.exists(); }
   // x times the adapters' A, which both passes need. Undefined without adapters.
   Tensor Lower(const Tensor& x) const;
-  ops::Product Forward(const Tensor& x, const Tensor& low) const;
+  // `float8` is x quantised, if the caller has it. x itself is then not read.
+  ops::Product Forward(const Tensor& x, const Tensor& low, const ops::Quantized& float8 = {}) const;
 
   // The backward pass comes in two calls, in this order, so that x can be recomputed between them.
   ops::Product BackwardInput(const Tensor& dy, const Tensor& low);
-  bool NeedsInput() const {
-    return layout_.down.exists() || layout_.weight.kind == weights::kTrained;
-  }
+  bool NeedsInput() const { return Adapts() || layout_.weight.kind == weights::kTrained; }
   void BackwardWeights(const Tensor& dy, const Tensor& x) const;
 
  private:

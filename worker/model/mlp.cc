@@ -15,6 +15,21 @@ Tensor Combine(const Pass& pass, const Routing& routing, const Tensor& by_row) {
   return routing.exists() ? pass.ops.GatherRows(by_row, routing.rows_of_token) : by_row;
 }
 
+// In FP8, only adapters need the rows spread out in 16 bits as well.
+ops::Product GateUpProduct(const Pass& pass, const Linear& gate_up, SavedMlp& saved) {
+  ops::Quantized float8 = std::exchange(saved.normed.float8, {});
+  if (pass.layout.float8 && saved.routing.exists()) {
+    for (Tensor* part : {&float8.values, &float8.scales}) {
+      *part = part->index_select(0, saved.routing.token_of_row);
+    }
+  }
+  Tensor rows;
+  if (!pass.layout.float8 || gate_up.Adapts())
+    rows = Spread(pass, saved.routing, saved.normed.output);
+  saved.gate_up_low = gate_up.Lower(rows);
+  return gate_up.Forward(rows, saved.gate_up_low, float8);
+}
+
 }  // namespace
 
 SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& block,
@@ -29,19 +44,17 @@ SavedMlp MlpActivate(const Pass& pass, const UnitView& unit, const BlockLayout& 
     }
     saved.rows.noise = pass.batch.noise.index_select(0, tokens);
   }
-  saved.normed =
-      pass.ops.AddRmsNorm(stream, unit.Weight(block.mlp_norm), pass.layout.config.norm_epsilon);
+  saved.normed = pass.ops.AddRmsNorm(stream, unit.Weight(block.mlp_norm),
+                                     {pass.layout.config.norm_epsilon, pass.layout.float8});
   saved.carry = std::exchange(stream, {}).carry;
   if (block.router.exists()) {
     saved.routing = Route(pass, saved.normed.output, unit.Weight(block.router));
     saved.rows = saved.routing.rows;
   }
   const Linear gate_up(pass, unit, block.gate_up, saved.rows);
-  Tensor rows = Spread(pass, saved.routing, saved.normed.output);
-  saved.gate_up_low = gate_up.Lower(rows);
   const ops::Activated activated =
-      pass.ops.ProjectAndSwiglu(gate_up.Forward(std::exchange(rows, {}), saved.gate_up_low),
-                                saved.routing.row_weights, /*kept=*/keep != Keep::kInput);
+      pass.ops.ProjectAndSwiglu(GateUpProduct(pass, gate_up, saved), saved.routing.row_weights,
+                                /*kept=*/keep != Keep::kInput);
   saved.gate_up = activated.gate_up;
   saved.activation = activated.activation;
   saved.down_low = Linear(pass, unit, block.down, saved.rows).Lower(saved.activation);

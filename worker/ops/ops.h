@@ -89,10 +89,17 @@ struct Residual {
   bool settle = true;
 };
 
+struct NormOptions {
+  double epsilon = 0;
+  bool float8 = false;
+};
+
 struct Normed {
   Tensor input;
   Tensor output;
   Tensor inverse_rms;
+  // QuantizeRows of `output`, if that was asked for.
+  Quantized float8;
 };
 
 struct RopeInputs {
@@ -208,7 +215,8 @@ class Ops {
   virtual Tensor Pack(const Tensor& weights);
   virtual void Unpack(const Tensor& packed, const Tensor& weights);
 
-  virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon);
+  virtual Normed AddRmsNorm(const Residual& stream, const Tensor& weight,
+                            const NormOptions& options);
   // The input's gradient plus `d_residual.sum`, if that is defined. May overwrite `d_output`.
   virtual Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                                  const Residual& d_residual, const Sink& d_weight);

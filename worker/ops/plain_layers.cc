@@ -97,11 +97,13 @@ Tensor Ops::Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& option
   return into.tensor;
 }
 
-Normed Ops::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
+Normed Ops::AddRmsNorm(const Residual& stream, const Tensor& weight, const NormOptions& options) {
   const Tensor input = stream.delta.defined() ? AddTo(stream, stream.delta) : stream.sum;
   const Tensor x = stream.settle ? Wide(input) : Wide(stream.sum) + stream.delta;
-  const Tensor inverse_rms = InverseRms(x, epsilon);
-  return {input, (x * inverse_rms).mul_(weight).to(input.scalar_type()), inverse_rms.squeeze(-1)};
+  const Tensor inverse_rms = InverseRms(x, options.epsilon);
+  const Tensor output = (x * inverse_rms).mul_(weight).to(input.scalar_type());
+  return {input, output, inverse_rms.squeeze(-1),
+          options.float8 ? QuantizeRows(output, {}, {}) : Quantized()};
 }
 
 Tensor Ops::RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,

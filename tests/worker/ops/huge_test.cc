@@ -29,8 +29,8 @@ TEST_F(HugeTest, RmsNorm) {
   const Tensor weight = Half({kWidth});
   const Tensor carry = at::randint(-16, 16, x.sizes(), OnGpu(at::kChar));
   const Tensor last_carry = Tail(carry);
-  const Normed all = fast().AddRmsNorm({x, x, carry}, weight, 1e-5);
-  const Normed last = fast().AddRmsNorm({Tail(x), Tail(x), last_carry}, weight, 1e-5);
+  const Normed all = fast().AddRmsNorm({x, x, carry}, weight, {1e-5});
+  const Normed last = fast().AddRmsNorm({Tail(x), Tail(x), last_carry}, weight, {1e-5});
   EXPECT_TRUE(Tail(all.output).equal(last.output));
   const Tensor expected = fast().RmsNormBackward(last, weight, Tail(x),
                                                  {last.output, {}, last_carry}, {Half({kWidth})});

@@ -66,8 +66,8 @@ void BenchLayers(Ops& ops, const Model& model) {
   const Tensor d = Half(x.sizes());
   const Tensor weight = Half({model.hidden});
   const Residual stream = {x, d, x.new_zeros(x.sizes(), at::kChar)};
-  const Normed normed = ops.AddRmsNorm({x, d}, weight, 1e-5);
-  Moves("add + RMSNorm" + of, 5.0 * x.nbytes(), [&] { ops.AddRmsNorm(stream, weight, 1e-5); });
+  const Normed normed = ops.AddRmsNorm({x, d}, weight, {1e-5});
+  Moves("add + RMSNorm" + of, 5.0 * x.nbytes(), [&] { ops.AddRmsNorm(stream, weight, {1e-5}); });
   Moves("RMSNorm backward" + of, 5.0 * x.nbytes(),
         [&] { ops.RmsNormBackward(normed, weight, d, stream, {weight}); });
   Moves("RMSNorm backward, frozen" + of, 5.0 * x.nbytes(),

@@ -16,9 +16,9 @@ TEST_P(KernelTest, RmsNormMatchesInBothDirections) {
       const Tensor x = Random({rows, width});
       const Tensor delta = residual ? Random({rows, width}) : Tensor();
       const Tensor weight = Random({width});
-      const Normed normed = fast().AddRmsNorm({x, delta}, weight, 1e-5);
+      const Normed normed = fast().AddRmsNorm({x, delta}, weight, {1e-5});
       FT_EXPECT_CLOSE(normed.input, residual ? Wide(x) + delta : x, Tolerance());
-      const Normed expected = plain.AddRmsNorm({Wide(normed.input)}, Wide(weight), 1e-5);
+      const Normed expected = plain.AddRmsNorm({Wide(normed.input)}, Wide(weight), {1e-5});
       FT_EXPECT_CLOSE(normed.output, expected.output, Tolerance());
 
       const Tensor dy = Random({rows, width});
@@ -47,7 +47,7 @@ TEST_P(KernelTest, ACarryKeepsRoundingFromAddingUp) {
       stream.delta = Random(start.sizes());
       stream.settle = addition % 2 == 1;
       exact.add_(stream.delta);
-      const Normed normed = ops->AddRmsNorm(stream, weight, 1e-5);
+      const Normed normed = ops->AddRmsNorm(stream, weight, {1e-5});
       EXPECT_TRUE(stream.settle || normed.input.equal(stream.sum + stream.delta));
       stream.sum = normed.input;
       const Tensor dy = Random(start.sizes()) * 8;
@@ -64,10 +64,21 @@ TEST_P(KernelTest, ASumThatDoesNotSettleIsNormalisedBeforeItIsRounded) {
   const Residual stream = {.sum = Random({37, 584}), .delta = Random({37, 584}), .settle = false};
   const Tensor weight = Random({584});
   const Tensor exact =
-      plain.AddRmsNorm({Wide(stream.sum) + stream.delta}, Wide(weight), 1e-5).output;
+      plain.AddRmsNorm({Wide(stream.sum) + stream.delta}, Wide(weight), {1e-5}).output;
   for (Ops* ops : {&fast(), &plain}) {
     // Rounding the sum first would tip about a quarter of the results, for an error of half of one.
-    FT_EXPECT_CLOSE(ops->AddRmsNorm(stream, weight, 1e-5).output, exact.to(type()), Tolerance(0.1));
+    FT_EXPECT_CLOSE(ops->AddRmsNorm(stream, weight, {1e-5}).output, exact.to(type()),
+                    Tolerance(0.1));
+  }
+}
+
+TEST_P(KernelTest, ANormQuantisesItsOutputAsQuantizeRowsDoes) {
+  for (const int64_t width : {16, 584, 8192}) {
+    const Normed normed = fast().AddRmsNorm({Random({37, width}), Random({37, width})},
+                                            Random({width}), {1e-5, /*float8=*/true});
+    const Quantized expected = fast().QuantizeRows(normed.output, {}, {});
+    EXPECT_TRUE(normed.float8.values.equal(expected.values)) << width;
+    EXPECT_TRUE(normed.float8.scales.equal(expected.scales)) << width;
   }
 }
 

@@ -94,16 +94,19 @@ void CudaOps::Unpack(const Tensor& packed, const Tensor& weights) {
                   Data(weights), CurrentStream());
 }
 
-Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) {
+Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight,
+                           const NormOptions& options) {
   const auto& [x, delta, carry, settle] = stream;
-  if (!kernels::NormTakes(Width(x))) return Ops::AddRmsNorm(stream, weight, epsilon);
+  if (!kernels::NormTakes(Width(x))) return Ops::AddRmsNorm(stream, weight, options);
   Normed normed = {.input = delta.defined() ? EmptyLike(x) : x,
                    .output = EmptyLike(x),
                    .inverse_rms = EmptyBeside(x, {x.size(0)}, at::kFloat)};
+  if (options.float8)
+    normed.float8 = {EmptyBeside(x, x.sizes(), at::kByte), EmptyLike(normed.inverse_rms)};
   kernels::AddRmsNorm({.type = TypeOf(x),
                        .rows = x.size(0),
                        .width = Width(x),
-                       .epsilon = static_cast<float>(epsilon),
+                       .epsilon = static_cast<float>(options.epsilon),
                        .x = Data(x),
                        .delta = Data(delta),
                        .weight = Data(weight),
@@ -111,7 +114,9 @@ Normed CudaOps::AddRmsNorm(const Residual& stream, const Tensor& weight, double 
                        .normed = Data(normed.output),
                        .inverse_rms = Data<float>(normed.inverse_rms),
                        .carry = Data<int8_t>(carry),
-                       .settle = settle},
+                       .settle = settle,
+                       .float8_values = Data<uint8_t>(normed.float8.values),
+                       .float8_scales = Data<float>(normed.float8.scales)},
                       CurrentStream());
   return normed;
 }

@@ -39,7 +39,8 @@ class CudaOps : public Ops {
                       const Tensor& squares) override;
   Tensor Pack(const Tensor& weights) override;
   void Unpack(const Tensor& packed, const Tensor& weights) override;
-  Normed AddRmsNorm(const Residual& stream, const Tensor& weight, double epsilon) override;
+  Normed AddRmsNorm(const Residual& stream, const Tensor& weight,
+                    const NormOptions& options) override;
   Tensor RmsNormBackward(const Normed& normed, const Tensor& weight, const Tensor& d_output,
                          const Residual& d_residual, const Sink& d_weight) override;
   Qkv Rope(const RopeInputs& in) override;
