@@ -105,8 +105,8 @@ class Multiplier {
 #pragma unroll
     for (int j = 0; j < kMostSums / 4; ++j) {
       // A narrow tile fills them all too, so that no old value has to be kept.
-      const auto pair = __float22bfloat162_rn(Way::Pair(sums, half, j % (kCount / 4)));
-      held_[j] = *reinterpret_cast<const uint32_t*>(&pair);
+      const float2 pair = Way::Pair(sums, half, j % (kCount / 4));
+      held_[j] = RoundPair<BFloat16>(pair.x, pair.y);
     }
   }
 

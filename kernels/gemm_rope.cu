@@ -17,16 +17,11 @@ struct RopeEpilogue : PlainEpilogue<RopeEpilogue<kDim>> {
   template <int kCount>
   __device__ void Adjust(float (&sums)[kCount], const Tile& tile, int warp) const {
     const int heads = in.q_heads + in.kv_heads - tile.column / kDim;
-    if (heads <= 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = min(Tray::RowOf(tile, half, 8 * warp + Lane() / 4), int(in.tokens) - 1);
-      TurnSums<kDim>(sums, half, heads, in.angles, token, 1);
-    }
+    const WarpTokens tokens = {tile.row + warp * kRowsOfWarp, static_cast<int>(in.tokens) - 1};
+    if (heads > 0) TurnSums<kDim>(sums, heads, in.angles, tokens, 1);
   }
 
-  template <typename Nothing>
-  __device__ void Finish(const Vector* vectors, Nothing, Place at) const {
+  __device__ void Finish(const Vector* vectors, typename RopeEpilogue::Inputs, Place at) const {
     const int q_width = in.q_heads * kDim;
     const int kv_width = in.kv_heads * kDim;
     const int first = at.column < q_width              ? 0

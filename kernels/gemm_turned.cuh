@@ -57,21 +57,23 @@ struct Turned {
     const uint32_t even_bytes = lane % 4 < 2 ? 0x6420 : 0x2064;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      uint32_t right[kCount / kSumsOfBlock][4];
+      uint4 pairs[kCount / kSumsOfBlock];
 #pragma unroll
       for (int block = 0; block < kCount / kSumsOfBlock; ++block) {
-        ReadMatricesTransposed(first + 2 * block * kStripBytes + step * kStepBytes * kLineBytes,
-                               right[block]);
+        pairs[block] =
+            ReadMatrices<true>(first + 2 * block * kStripBytes + step * kStepBytes * kLineBytes);
       }
       // ptxas lets no operand change under a wgmma that the loop began before, so the other
       // warpgroup must fill this wait.
       AwaitMultiplies<0>();
+      uint32_t right[kCount / kSumsOfBlock][4];
 #pragma unroll
-      for (auto& words : right) {
-        const uint32_t pairs[] = {words[0], words[1], words[2], words[3]};
+      for (int block = 0; block < kCount / kSumsOfBlock; ++block) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          words[i] = __byte_perm(pairs[i & 2], pairs[i | 1], even_bytes + i % 2 * 0x1111);
+        for (int odd = 0; odd < 2; ++odd) {
+          const uint32_t bytes = even_bytes + odd * 0x1111;
+          right[block][odd] = __byte_perm(pairs[block].x, pairs[block].y, bytes);
+          right[block][odd + 2] = __byte_perm(pairs[block].z, pairs[block].w, bytes);
         }
       }
       Start</*kFloat8=*/true>(sums, right, stage, step);

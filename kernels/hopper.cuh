@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/device.cuh"
+#include "kernels/mma.cuh"
 #include "kernels/tensor_map.h"
 
 // Hopper's own instructions, for sources that are compiled for sm_90a.
@@ -10,13 +10,6 @@ namespace ft::kernels::hopper {
 constexpr int kWarpgroup = 4 * kWarp;
 // The swizzle repeats after eight lines, so a tile starts on such a boundary.
 constexpr int kSwizzleBytes = 8 * kLineBytes;
-
-// An address in shared memory.
-using Shared = uint32_t;
-
-__device__ inline Shared SharedAddress(const void* pointer) {
-  return static_cast<Shared>(__cvta_generic_to_shared(pointer));
-}
 
 // Where a 16-byte chunk of a tile's line lies.
 __device__ inline Shared Swizzled(Shared tile, int line, int chunk) {
@@ -126,14 +119,7 @@ __device__ inline void WriteWord(Shared to, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements, a word of each to a thread. Each lane names one line.
-__device__ inline void ReadMatricesTransposed(Shared line, uint32_t* words) {
-  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(line)
-               : "memory");
-}
-
+// The reverse of ReadMatrices.
 __device__ inline void WriteMatrices(Shared line, const uint32_t* words) {
   asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(line),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
@@ -156,10 +142,8 @@ struct Fragment {
   __device__ void Read(Shared lines) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(Address(lines, i))
-                   : "memory");
+      const auto [x, y, z, w] = ReadMatrices<false>(Address(lines, i));
+      words[i] = x, words[i + 1] = y, words[i + 2] = z, words[i + 3] = w;
     }
   }
 

@@ -2,8 +2,8 @@
 // columns and bands of rows, a block writes both partial sums for where one strip meets one band,
 // and a second kernel adds those up.
 
-#include "kernels/device.cuh"
 #include "kernels/lora.h"
+#include "kernels/mma.cuh"
 
 namespace ft::kernels {
 namespace {
@@ -44,7 +44,7 @@ struct Tile {
 
   __device__ uint32_t Address(unsigned row, unsigned vector) const {
     const unsigned turn = row / std::max(1, 8 / kVectors) % std::min(+kVectors, 8);
-    return __cvta_generic_to_shared(vectors) + (row * kVectors + (vector ^ turn)) * sizeof(uint4);
+    return SharedAddress(vectors) + (row * kVectors + (vector ^ turn)) * sizeof(uint4);
   }
 
   // Starts copying from a matrix. What lies past `rows` or `columns` becomes zero.
@@ -68,20 +68,9 @@ struct Tile {
     }
   }
 
-  // Four 8 x 8 matrices. Each lane names one of their rows.
   template <bool kTransposed>
   __device__ uint4 Fragments(unsigned row, unsigned vector) const {
-    uint4 x;
-    if (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                   : "r"(Address(row, vector)));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-                   : "r"(Address(row, vector)));
-    }
-    return x;
+    return ReadMatrices<kTransposed>(Address(row, vector));
   }
 };
 
@@ -92,26 +81,10 @@ struct Tiles {
   Tile<kRank> up[TilesAcross(kRank)];
 };
 
-// sum [16, 8] += a [16, 16] times b [16, 8].
-template <typename T>
-__device__ void MultiplyAdd(const uint4& a, uint2 b, float4& sum) {
-#define FT_MMA(type)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)                   \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (std::is_same_v<T, __half>) {
-    FT_MMA("f16");
-  } else {
-    FT_MMA("bf16");
-  }
-#undef FT_MMA
-}
-
 // A warp's rows of a tile of either product.
 template <typename T, int kRank>
 struct Sums {
-  float4 at[kWarpRows / 16][kRank / 8];
+  float at[kWarpRows / 16][kRank / 8][4];
 
   __device__ static unsigned FirstRow() { return threadIdx.x / kWarp * kWarpRows % kTile; }
 
@@ -149,10 +122,10 @@ struct Sums {
     for (int row = 0; row < kWarpRows; row += 8) {
 #pragma unroll
       for (int column = 0; column < kRank; column += 8) {
-        const float4& sum = at[row / 16][column / 8];
+        const float* sum = at[row / 16][column / 8];
         if (first + row >= rows || column >= rank) continue;
         *reinterpret_cast<float2*>(out + row * rank + column) =
-            row % 16 == 0 ? float2{sum.x, sum.y} : float2{sum.z, sum.w};
+            row % 16 == 0 ? float2{sum[0], sum[1]} : float2{sum[2], sum[3]};
       }
     }
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/rope.h"
+#include "kernels/head_gradients.h"
 #include "kernels/types.h"
 
 // Causal attention over packed rows, for Hopper only. Row bounds are read on the device, so a CUDA
@@ -39,23 +39,8 @@ struct PackedAttentionArgs {
 };
 void PackedAttention(const PackedAttentionArgs& args, Stream stream);
 
-// [tokens, heads, head_dim], with `pitch` elements from one token to the next.
-struct PackedHeads {
-  void* data;
-  int pitch;
-};
-
-struct PackedGradients {
-  const void* d_output;
-  PackedHeads dq;
-  PackedHeads dk;
-  PackedHeads dv;
-  // Unless they are null, dq and dk are turned back by these. For heads that RopeFuses.
-  Angles angles;
-  void* scratch;
-};
 int64_t PackedScratchBytes(const PackedShape& shape);
-void PackedAttentionBackward(const PackedAttentionArgs& args, const PackedGradients& gradients,
-                             Stream stream);
+void PackedAttentionBackward(const PackedAttentionArgs& args, const HeadGradients& gradients,
+                             void* scratch, Stream stream);
 
 }  // namespace ft::kernels

@@ -16,7 +16,7 @@ struct BackwardParams {
   CUtensorMap d_output;
   Problem problem;
   const Statistics* statistics;
-  PackedGradients gradients;
+  HeadGradients gradients;
 };
 
 // Tiles of k and v, or of q and the output's gradient with their statistics.
@@ -149,20 +149,18 @@ struct Backward {
     }
   }
 
-  __device__ void Store(const float (&sums)[kDim / 2], PackedHeads to, const Job& job,
+  __device__ void Store(const float (&sums)[kDim / 2], PitchedHeads to, const Job& job,
                         Part part) const {
     StorePart<T>(sums, to, problem.head_dim, job.row, part, block.Staging());
   }
 
   // For dq and dk.
-  __device__ void ScaleAndStore(float (&sums)[kDim / 2], PackedHeads to, const Job& job,
+  __device__ void ScaleAndStore(float (&sums)[kDim / 2], PitchedHeads to, const Job& job,
                                 Part part) const {
     ScaleLines(sums, {problem.scale, problem.scale});
-#pragma unroll
-    for (int half = 0; params.gradients.angles.table && half < 2; ++half) {
-      const int position = min(part.tile * kTile + LineOf(2 * half), job.row.length - 1);
-      TurnSums<kDim>(sums, half, 1, params.gradients.angles, job.row.start + position, -1);
-    }
+    TurnBack(sums, params.gradients.angles,
+             {job.row.start + part.tile * kTile + FirstLineOfWarp(),
+              job.row.start + job.row.length - 1});
     Store(sums, to, job, part);
   }
 
@@ -288,11 +286,11 @@ int64_t PackedScratchBytes(const PackedShape& shape) {
          shape.q_heads;
 }
 
-void PackedAttentionBackward(const PackedAttentionArgs& args, const PackedGradients& gradients,
-                             Stream stream) {
+void PackedAttentionBackward(const PackedAttentionArgs& args, const HeadGradients& gradients,
+                             void* scratch, Stream stream) {
   using namespace packed;
   const PackedShape& shape = args.shape;
-  auto* statistics = static_cast<Statistics*>(gradients.scratch);
+  auto* statistics = static_cast<Statistics*>(scratch);
   const BackwardParams params = {HeadsMap(args.q, shape, shape.q_heads, kTile),
                                  HeadsMap(args.k, shape, shape.kv_heads, kTile),
                                  HeadsMap(args.v, shape, shape.kv_heads, kTile),

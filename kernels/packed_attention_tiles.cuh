@@ -83,12 +83,8 @@ __device__ RegisterTile<2 * kSums> Rounded(const float (&sums)[kSums]) {
   RegisterTile<2 * kSums> tile;
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
-    uint32_t& word = tile.panels[i / Fragment::kWords].words[i % Fragment::kWords];
-    if constexpr (std::is_same_v<T, __half>) {
-      asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(sums[2 * i]), "f"(sums[2 * i + 1]));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(sums[2 * i]), "f"(sums[2 * i + 1]));
-    }
+    tile.panels[i / Fragment::kWords].words[i % Fragment::kWords] =
+        RoundPair<T>(sums[2 * i], sums[2 * i + 1]);
   }
   return tile;
 }
@@ -193,7 +189,7 @@ __device__ void Mask(float (&scores)[kSums], int lead, int window) {
 // Writes the tokens of `part` that are in its row. `staging` is a Fragment of the warp's own, which
 // turns a thread's pairs into whole lines.
 template <typename T, int kSums>
-__device__ void StorePart(const float (&sums)[kSums], PackedHeads to, int width, const Entry& row,
+__device__ void StorePart(const float (&sums)[kSums], PitchedHeads to, int width, const Entry& row,
                           Part part, Shared staging) {
   const RegisterTile<2 * kSums> tile = Rounded<T>(sums);
   const int position = part.tile * kTile + FirstLineOfWarp() + Lane() / 8;

@@ -10,7 +10,7 @@ constexpr bool RopeTakes(int64_t head_dim) {
   return head_dim % (2 * kVector) == 0 && head_dim <= kMaxHeadDim;
 }
 
-// Whether Hopper's matmul and attention can turn such heads before they round them.
+// Whether our matmul and attention can turn such heads before they round them.
 constexpr bool RopeFuses(int64_t head_dim) { return head_dim == 64 || head_dim == 128; }
 
 struct Angles {

@@ -35,11 +35,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int column = (blockIdx.y * kWarp + Lane()) * kVector;
   const int warps = blockDim.x / kWarp;
   Floats sum = {};
-  for (int64_t i = first + threadIdx.x / kWarp; i < args.tokens && column < args.width;
-       i += warps) {
-    const int64_t token = args.order[i];
-    if (args.ids[token] != id) break;
-    sum += Load<T>(args.d_out, token * args.width + column);
+  // Each lane looks up one of the warp's next tokens, so that their rows can be read together.
+  for (int64_t i = first + threadIdx.x / kWarp + Lane() * warps;; i += blockDim.x) {
+    const int token = args.order[min(i, args.tokens - 1)];
+    const int count = __popc(__ballot_sync(kWholeWarp, i < args.tokens && args.ids[token] == id));
+#pragma unroll 8
+    for (int lane = 0; lane < count; ++lane) {
+      const int64_t row = __shfl_sync(kWholeWarp, token, lane);
+      sum += Load<T>(args.d_out, row * args.width + min(column, args.width - kVector));
+    }
+    if (count < kWarp) break;
   }
   of_thread[threadIdx.x] = sum;
   __syncthreads();

@@ -1,206 +1,237 @@
-#include <mma.h>
+// A block takes one row of the batch and one KV head. Each of its two warps has 16 of the tokens,
+// as queries and as keys.
 
-#include "kernels/device.cuh"
+#include "kernels/mma.cuh"
+#include "kernels/rope_sums.cuh"
 #include "kernels/short_attention.h"
 
 namespace ft::kernels {
 namespace {
 
-namespace wmma = nvcuda::wmma;
-
 constexpr int kRow = kMaxShortRow;
 constexpr int kTile = 16;
-// A warp to each tile of the scores, and a thread to each vector of them.
-constexpr int kWarps = (kRow / kTile) * (kRow / kTile);
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kThreadsToAQuery = kRow / kVector;
+constexpr int kThreads = kRow / kTile * kWarp;
 
-using Tile = wmma::fragment<wmma::accumulator, kTile, kTile, kTile, float>;
+// A warp's 16 lines of a result, as MultiplyAdd lays each 8 columns out.
+template <int kWidth>
+using Sums = float[kWidth / 2];
 
-// In shared memory. Each row has 16 spare bytes, against bank conflicts.
-template <typename T, int kWidth>
-struct alignas(32) Matrix {
-  static constexpr int kStride = kWidth + 16 / sizeof(T);
-  T at[kRow * kStride];
-};
+__device__ int FirstLine() { return threadIdx.x / kWarp * kTile; }
+__device__ int LineOf(int sum) { return FirstLine() + sum / 2 % 2 * 8 + Lane() / 4; }
+__device__ int ColumnOf(int sum) { return sum / 4 * 8 + Lane() % 4 * 2 + sum % 2; }
 
-// Adds tile (row, column) of a times b, either of which may be taken transposed, to `sum`.
-template <bool kTransposeA, bool kTransposeB, int kDepth, typename A, typename B>
-__device__ void Multiply(const A& a, const B& b, int row, int column, Tile& sum) {
-  using T = std::decay_t<decltype(a.at[0])>;
-  using LayoutA = std::conditional_t<kTransposeA, wmma::col_major, wmma::row_major>;
-  using LayoutB = std::conditional_t<kTransposeB, wmma::col_major, wmma::row_major>;
-#pragma unroll
-  for (int i = 0; i < kDepth; i += kTile) {
-    wmma::fragment<wmma::matrix_a, kTile, kTile, kTile, T, LayoutA> left;
-    wmma::fragment<wmma::matrix_b, kTile, kTile, kTile, T, LayoutB> right;
-    wmma::load_matrix_sync(left, a.at + (kTransposeA ? i * A::kStride + row : row * A::kStride + i),
-                           A::kStride);
-    wmma::load_matrix_sync(right,
-                           b.at + (kTransposeB ? column * B::kStride + i : i * B::kStride + column),
-                           B::kStride);
-    wmma::mma_sync(sum, left, right, sum);
-  }
-}
-
-// One row of the batch and one KV head.
-template <typename T, int kDim>
 struct Row {
-  // Of a [kRow, kDim] result.
-  static constexpr int kTilesToAWarp = (kRow / kTile) * (kDim / kTile) / kWarps;
-
-  int64_t first_token;
+  int first_token;
   int length;
 
-  __device__ static int TileRow() { return threadIdx.x / kWarp % 2 * kTile; }
-  __device__ static int TileColumn(int tile) {
-    return (threadIdx.x / kWarp / 2 + 2 * tile) * kTile;
-  }
+  __device__ explicit Row(const int32_t* bounds)
+      : first_token(bounds[blockIdx.x]), length(bounds[blockIdx.x + 1] - first_token) {}
 
-  // Tokens past the row's end are zeros.
-  __device__ void Read(const void* source, int heads, int head, Matrix<T, kDim>& to) const {
-#pragma unroll
-    for (int i = threadIdx.x * kVector; i < kRow * kDim; i += kThreads * kVector) {
-      const int token = i / kDim;
-      const Packed<T> values =
-          token < length
-              ? LoadPacked<T>(source, ((first_token + token) * heads + head) * kDim + i % kDim)
-              : Narrow<T>({});
-      StorePacked(to.at, token * to.kStride + i % kDim, values);
-    }
-  }
-
-  // A tile's layout in registers is the hardware's own, so it passes through `scratch`.
-  __device__ void Write(const Tile& values, int tile, Matrix<float, kRow>& scratch, void* target,
-                        int heads, int head) const {
-    float* own = scratch.at + TileRow() * scratch.kStride + TileColumn(0);
-    wmma::store_matrix_sync(own, values, scratch.kStride, wmma::mem_row_major);
-    __syncwarp();
-    const int line = threadIdx.x % kWarp / 2;
-    const int column = threadIdx.x % 2 * kVector;
-    if (TileRow() + line < length) {
-      Store<T>(target,
-               ((first_token + TileRow() + line) * heads + head) * kDim + TileColumn(tile) + column,
-               Load<float>(own, line * scratch.kStride + column));
-    }
-    __syncwarp();
-  }
-
-  // scores = a times b's transpose.
-  __device__ static void Score(const Matrix<T, kDim>& a, const Matrix<T, kDim>& b,
-                               Matrix<float, kRow>& scores) {
-    Tile tile;
-    wmma::fill_fragment(tile, 0);
-    Multiply<false, true, kDim>(a, b, TileRow(), TileColumn(0), tile);
-    wmma::store_matrix_sync(scores.at + TileRow() * scores.kStride + TileColumn(0), tile,
-                            scores.kStride, wmma::mem_row_major);
+  __device__ WarpTokens OwnTokens() const {
+    return {first_token + FirstLine(), first_token + length - 1};
   }
 };
 
-__device__ int Query() { return threadIdx.x / kThreadsToAQuery; }
-__device__ int FirstKey() { return threadIdx.x % kThreadsToAQuery * kVector; }
+// In shared memory. A warp writes only its own lines.
+template <typename T, int kWidth>
+struct alignas(16) Matrix {
+  // Each line has a spare vector, against bank conflicts.
+  T at[kRow][kWidth + kVector];
 
-template <typename M>
-__device__ int OwnVector(const M& matrix) {
-  return Query() * matrix.kStride + FirstKey();
-}
-
-// This thread's vector of the softmax.
-__device__ Floats Probabilities(const Matrix<float, kRow>& scores, float scale, int window) {
-  Floats x = Load<float>(scores.at, OwnVector(scores));
-  float top = Max::kIdentity;
+  template <typename Visit>
+  __device__ static void ForOwnVectors(Visit visit) {
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) {
-    const int distance = Query() - FirstKey() - i;
-    x[i] = distance < 0 || (window > 0 && distance >= window) ? -INFINITY : x[i] * scale;
-    top = fmaxf(top, x[i]);
+    for (int i = 0; i < kTile * kWidth; i += kWarp * kVector) {
+      const int element = i + Lane() * kVector;
+      visit(FirstLine() + element / kWidth, element % kWidth);
+    }
   }
-  top = WarpReduce<Max>(top, kThreadsToAQuery);
-  float mass = 0;
+
+  // Starts reading a head. Tokens past the row's end are zeros.
+  __device__ void Fetch(const Row& row, const void* source, int heads, int head) {
+    ForOwnVectors([&](int line, int column) {
+      const int64_t token = row.first_token + min(line, row.length - 1);
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(&at[line][column])),
+          "l"(static_cast<const T*>(source) + (token * heads + head) * kWidth + column),
+          "r"(line < row.length ? 16 : 0)
+          : "memory");
+    });
+  }
+
+  __device__ void Put(const Sums<kWidth>& sums) {
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) mass += x[i] = __expf(x[i] - top);
-  return x * (1 / WarpReduce<Add>(mass, kThreadsToAQuery));
+    for (int i = 0; i < kWidth / 2; i += 2) {
+      *reinterpret_cast<uint32_t*>(&at[LineOf(i)][ColumnOf(i)]) =
+          RoundPair<T>(sums[i], sums[i + 1]);
+    }
+    __syncwarp();
+  }
+
+  // Writes a head. It passes through here to become whole vectors.
+  __device__ void Send(const Sums<kWidth>& sums, const Row& row, PitchedHeads to, int head) {
+    Put(sums);
+    ForOwnVectors([&](int line, int column) {
+      if (line >= row.length) return;
+      StorePacked(to.data, int64_t{row.first_token + line} * to.pitch + head * kWidth + column,
+                  LoadPacked<T>(at[line], column));
+    });
+    __syncwarp();
+  }
+
+  // A tile of the matrix or of its transpose, as MultiplyAdd's left operand.
+  template <bool kTransposed>
+  __device__ uint4 Tile(int line, int column) const {
+    const unsigned lane = Lane();
+    return ReadMatrices<kTransposed>(
+        SharedAddress(kTransposed ? &at[column + lane / 16 * 8 + lane % 8][line + lane / 8 % 2 * 8]
+                                  : &at[line + lane % 16][column + lane / 16 * 8]));
+  }
+};
+
+__device__ void AwaitFetches() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
 }
 
-template <typename T, int kDim, bool kBackward>
-__global__ void __launch_bounds__(kThreads) ShortAttentionKernel(const ShortAttentionArgs args) {
+// Adds this warp's lines of a times b. Either may be taken transposed.
+template <bool kTransposeA, bool kTransposeB, int kCount, typename T, int kWidthA, int kWidthB>
+__device__ void Multiply(const Matrix<T, kWidthA>& a, const Matrix<T, kWidthB>& b,
+                         float (&sums)[kCount]) {
+#pragma unroll
+  for (int depth = 0; depth < (kTransposeA ? kRow : kWidthA); depth += kTile) {
+    const uint4 left = a.template Tile<kTransposeA>(FirstLine(), depth);
+#pragma unroll
+    for (int i = 0; i < kCount; i += kTile / 2) {
+      const uint4 right = b.template Tile<!kTransposeB>(2 * i, depth);
+      MultiplyAdd<T>(left, {right.x, right.z}, sums + i);
+      MultiplyAdd<T>(left, {right.y, right.w}, sums + i + 4);
+    }
+  }
+}
+
+// Of the line of the first sum, with a `half` of 0, or of the line eight below.
+template <typename Op, typename Term>
+__device__ float OverLine(int half, Term term) {
+  float result = Op::kIdentity;
+#pragma unroll
+  for (int i = 2 * half; i < kRow / 2; i += 4) result = Op()(Op()(result, term(i)), term(i + 1));
+  return WarpReduce<Op>(result, 4);
+}
+
+template <typename T, int kDim>
+__device__ void Softmax(const Matrix<T, kDim>& q, const Matrix<T, kDim>& k, int window,
+                        Sums<kRow>& weights) {
+  Multiply<false, true>(q, k, weights);
+#pragma unroll
+  for (int i = 0; i < kRow / 2; ++i) {
+    const unsigned distance = LineOf(i) - ColumnOf(i);
+    weights[i] =
+        distance < (window > 0 ? window : kRow) ? weights[i] * rsqrtf(kDim) * kLog2E : -INFINITY;
+  }
+  const auto weight = [&](int i) { return weights[i]; };
+  const float tops[] = {OverLine<Max>(0, weight), OverLine<Max>(1, weight)};
+#pragma unroll
+  for (int i = 0; i < kRow / 2; ++i) weights[i] = Exp2(weights[i] - tops[i / 2 % 2]);
+  const float inverses[] = {1 / OverLine<Add>(0, weight), 1 / OverLine<Add>(1, weight)};
+#pragma unroll
+  for (int i = 0; i < kRow / 2; ++i) weights[i] *= inverses[i / 2 % 2];
+}
+
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kThreads)
+    ShortAttentionKernel(const ShortAttentionArgs args, void* output) {
   AwaitPreviousKernel();
-  using ThisRow = Row<T, kDim>;
-  __shared__ Matrix<T, kDim> q, k, v, d_output;
-  __shared__ Matrix<float, kRow> scores, d_probabilities;
-  __shared__ Matrix<T, kRow> probabilities, d_scores;
-  const ThisRow row = {args.bounds[blockIdx.x],
-                       args.bounds[blockIdx.x + 1] - args.bounds[blockIdx.x]};
+  __shared__ Matrix<T, kDim> q, k, v;
+  __shared__ Matrix<T, kRow> weights;
+  const Row row(args.bounds);
   if (row.length == 0) return;
-  const float scale = rsqrtf(kDim);
+  k.Fetch(row, args.k, args.kv_heads, blockIdx.y);
+  v.Fetch(row, args.v, args.kv_heads, blockIdx.y);
   const int group = args.q_heads / args.kv_heads;
-  row.Read(args.k, args.kv_heads, blockIdx.y, k);
-  row.Read(args.v, args.kv_heads, blockIdx.y, v);
-  Tile dk[ThisRow::kTilesToAWarp];
-  Tile dv[ThisRow::kTilesToAWarp];
-#pragma unroll
-  for (int tile = 0; tile < ThisRow::kTilesToAWarp; ++tile) {
-    wmma::fill_fragment(dk[tile], 0);
-    wmma::fill_fragment(dv[tile], 0);
-  }
-
   for (int head = blockIdx.y * group; head < (blockIdx.y + 1) * group; ++head) {
-    row.Read(args.q, args.q_heads, head, q);
-    if (kBackward) row.Read(args.output, args.q_heads, head, d_output);
-    __syncthreads();
-    ThisRow::Score(q, k, scores);
-    if (kBackward) ThisRow::Score(d_output, v, d_probabilities);
-    __syncthreads();
-    const Floats p = Probabilities(scores, scale, args.window);
-    Store<T>(probabilities.at, OwnVector(probabilities), p);
-    if (kBackward) {
-      Floats d = Load<float>(d_probabilities.at, OwnVector(d_probabilities));
-      const float along = WarpReduce<Add>(Dot(p, d), kThreadsToAQuery);
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) d[i] = p[i] * (d[i] - along) * scale;
-      Store<T>(d_scores.at, OwnVector(d_scores), d);
-    }
-    __syncthreads();
-#pragma unroll
-    for (int tile = 0; tile < ThisRow::kTilesToAWarp; ++tile) {
-      const int column = ThisRow::TileColumn(tile);
-      Tile result;
-      wmma::fill_fragment(result, 0);
-      Multiply<false, false, kRow>(kBackward ? d_scores : probabilities, kBackward ? k : v,
-                                   ThisRow::TileRow(), column, result);
-      row.Write(result, tile, scores, kBackward ? args.dq : args.output, args.q_heads, head);
-      if (!kBackward) continue;
-      Multiply<true, false, kRow>(d_scores, q, ThisRow::TileRow(), column, dk[tile]);
-      Multiply<true, false, kRow>(probabilities, d_output, ThisRow::TileRow(), column, dv[tile]);
-    }
-    __syncthreads();
-  }
-#pragma unroll
-  for (int tile = 0; kBackward && tile < ThisRow::kTilesToAWarp; ++tile) {
-    row.Write(dk[tile], tile, scores, args.dk, args.kv_heads, blockIdx.y);
-    row.Write(dv[tile], tile, scores, args.dv, args.kv_heads, blockIdx.y);
+    q.Fetch(row, args.q, args.q_heads, head);
+    AwaitFetches();
+    Sums<kRow> own = {};
+    Softmax(q, k, args.window, own);
+    weights.Put(own);
+    Sums<kDim> mixed = {};
+    Multiply<false, false>(weights, v, mixed);
+    q.Send(mixed, row, {output, args.q_heads * kDim}, head);
   }
 }
 
 template <typename T, int kDim>
-void LaunchIfDim(const ShortAttentionArgs& args, Stream stream) {
-  if (args.head_dim != kDim) return;
-  const auto kernel =
-      args.dq ? ShortAttentionKernel<T, kDim, true> : ShortAttentionKernel<T, kDim, false>;
-  Launch(kernel, {dim3(args.rows, args.kv_heads), kThreads}, stream, args);
+__global__ void __launch_bounds__(kThreads, kDim <= 64 ? 8 : 4)
+    ShortAttentionBackwardKernel(const ShortAttentionArgs args, const HeadGradients gradients) {
+  AwaitPreviousKernel();
+  __shared__ Matrix<T, kDim> q, k, v, d_output;
+  __shared__ Matrix<T, kRow> weights, d_scores;
+  const Row row(args.bounds);
+  if (row.length == 0) return;
+  k.Fetch(row, args.k, args.kv_heads, blockIdx.y);
+  v.Fetch(row, args.v, args.kv_heads, blockIdx.y);
+  Sums<kDim> dk = {};
+  Sums<kDim> dv = {};
+  const int group = args.q_heads / args.kv_heads;
+  for (int head = blockIdx.y * group; head < (blockIdx.y + 1) * group; ++head) {
+    q.Fetch(row, args.q, args.q_heads, head);
+    d_output.Fetch(row, gradients.d_output, args.q_heads, head);
+    AwaitFetches();
+    Sums<kRow> own = {};
+    Softmax(q, k, args.window, own);
+    weights.Put(own);
+    Sums<kRow> d = {};
+    Multiply<false, true>(d_output, v, d);
+    const auto product = [&](int i) { return own[i] * d[i]; };
+    const float along[] = {OverLine<Add>(0, product), OverLine<Add>(1, product)};
+#pragma unroll
+    for (int i = 0; i < kRow / 2; ++i) d[i] = own[i] * (d[i] - along[i / 2 % 2]) * rsqrtf(kDim);
+    d_scores.Put(d);
+    __syncthreads();
+    Multiply<true, false>(d_scores, q, dk);
+    Multiply<true, false>(weights, d_output, dv);
+    Sums<kDim> dq = {};
+    Multiply<false, false>(d_scores, k, dq);
+    TurnBack(dq, gradients.angles, row.OwnTokens());
+    __syncthreads();
+    q.Send(dq, row, gradients.dq, head);
+  }
+  TurnBack(dk, gradients.angles, row.OwnTokens());
+  k.Send(dk, row, gradients.dk, blockIdx.y);
+  v.Send(dv, row, gradients.dv, blockIdx.y);
+}
+
+// `choose` gives the kernel for a value of the element type and a constant for the width.
+template <typename Choose, typename Result>
+void LaunchShort(const ShortAttentionArgs& args, Choose choose, const Result& result,
+                 Stream stream) {
+  Dispatch("ShortAttention", args.type, [&](auto element) {
+    if constexpr (sizeof(element) == 2) {
+      const auto kernel = args.head_dim == 32 ? choose(element, std::integral_constant<int, 32>())
+                          : args.head_dim == 64
+                              ? choose(element, std::integral_constant<int, 64>())
+                              : choose(element, std::integral_constant<int, 128>());
+      Launch(kernel, {dim3(args.rows, args.kv_heads), kThreads}, stream, args, result);
+    }
+  });
 }
 
 }  // namespace
 
-void ShortAttention(const ShortAttentionArgs& args, Stream stream) {
-  Dispatch("ShortAttention", args.type, [&](auto element) {
-    using T = decltype(element);
-    if constexpr (sizeof(T) == 2) {
-      LaunchIfDim<T, 32>(args, stream);
-      LaunchIfDim<T, 64>(args, stream);
-      LaunchIfDim<T, 128>(args, stream);
-    }
-  });
+void ShortAttention(const ShortAttentionArgs& args, void* output, Stream stream) {
+  const auto choose = [](auto element, auto width) {
+    return ShortAttentionKernel<decltype(element), decltype(width)::value>;
+  };
+  LaunchShort(args, choose, output, stream);
+}
+
+void ShortAttentionBackward(const ShortAttentionArgs& args, const HeadGradients& gradients,
+                            Stream stream) {
+  const auto choose = [](auto element, auto width) {
+    return ShortAttentionBackwardKernel<decltype(element), decltype(width)::value>;
+  };
+  LaunchShort(args, choose, gradients, stream);
 }
 
 }  // namespace ft::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/types.h"
+#include "kernels/head_gradients.h"
 
 // Causal attention for rows so short that the libraries' tiles would be mostly empty. A block holds
 // a whole row, so the backward pass needs nothing from the forward pass.
@@ -23,11 +23,9 @@ struct ShortAttentionArgs {
   const void* q;          // [tokens, q_heads, head_dim]
   const void* k;          // [tokens, kv_heads, head_dim]
   const void* v;
-  void* output;  // The backward pass reads the output's gradient here.
-  void* dq;      // Null, with `dk` and `dv`, for the forward pass.
-  void* dk;
-  void* dv;
 };
-void ShortAttention(const ShortAttentionArgs& args, Stream stream);
+void ShortAttention(const ShortAttentionArgs& args, void* output, Stream stream);
+void ShortAttentionBackward(const ShortAttentionArgs& args, const HeadGradients& gradients,
+                            Stream stream);
 
 }  // namespace ft::kernels

@@ -70,8 +70,9 @@ TEST_P(AttentionTest, TakesShortRows) {
 }
 
 TEST_P(AttentionTest, TurnsItsGradientsBackAndJoinsThem) {
-  for (const int64_t head_dim : {64, 96, 128}) {
-    const RowBounds rows = BoundsOf({300, 1, 129, 0, 17, 640});
+  for (const auto& [head_dim, longest] :
+       {std::pair(64, 640), {96, 300}, {128, 129}, {64, 32}, {128, 24}}) {
+    const RowBounds rows = BoundsOf({longest / 2, 1, 0, 17, longest});
     const int64_t tokens = rows.on_host.back();
     const RopeInputs rope = RandomRope(tokens, 6, 2, head_dim);
     const Tensor fused = Random({tokens, 10, head_dim});
@@ -83,7 +84,7 @@ TEST_P(AttentionTest, TurnsItsGradientsBackAndJoinsThem) {
     };
     FT_EXPECT_CLOSE(gradient(fast(), fused, d), gradient(plain, Wide(fused), Wide(d)),
                     Tolerance(1.5))
-        << head_dim;
+        << head_dim << " " << longest;
   }
 }
 

@@ -18,23 +18,17 @@ std::optional<int64_t> FlashWindow(int64_t window) {
   return window > 0 ? std::optional(window - 1) : std::nullopt;
 }
 
-void RunShort(const Qkv& in, const RowBounds& rows, int64_t window, const Tensor& output,
-              const Qkv& gradients) {
-  kernels::ShortAttention({.type = TypeOf(in.q),
-                           .rows = static_cast<int>(rows.on_device.size(0) - 1),
-                           .q_heads = static_cast<int>(in.q.size(1)),
-                           .kv_heads = static_cast<int>(in.k.size(1)),
-                           .head_dim = Width(in.q),
-                           .window = static_cast<int>(std::min(window, rows.longest)),
-                           .bounds = Data<int32_t>(rows.on_device),
-                           .q = Data(in.q),
-                           .k = Data(in.k),
-                           .v = Data(in.v),
-                           .output = Data(output),
-                           .dq = Data(gradients.q),
-                           .dk = Data(gradients.k),
-                           .dv = Data(gradients.v)},
-                          CurrentStream());
+kernels::ShortAttentionArgs ShortArgs(const Qkv& in, const RowBounds& rows, int64_t window) {
+  return {.type = TypeOf(in.q),
+          .rows = static_cast<int>(rows.on_device.size(0) - 1),
+          .q_heads = static_cast<int>(in.q.size(1)),
+          .kv_heads = static_cast<int>(in.k.size(1)),
+          .head_dim = Width(in.q),
+          .window = static_cast<int>(std::min(window, rows.longest)),
+          .bounds = Data<int32_t>(rows.on_device),
+          .q = Data(in.q),
+          .k = Data(in.k),
+          .v = Data(in.v)};
 }
 
 kernels::PackedAttentionArgs PackedArgs(const Qkv& in, const RowBounds& rows, int64_t window,
@@ -60,22 +54,21 @@ kernels::PackedAttentionArgs PackedArgs(const Qkv& in, const RowBounds& rows, in
           .log_sums = Data<float>(attended.log_sums)};
 }
 
-// The gradients may be slices of the heads. dq and dk are turned back by any `angles`.
-void RunPackedBackward(const AttentionGradient& of, const Qkv& gradients,
-                       const kernels::Angles& angles) {
+// With our kernels. The gradients may be slices of the heads, and are turned back by any `angles`.
+void RunBackward(const AttentionGradient& of, bool short_rows, const Qkv& gradients,
+                 const kernels::Angles& angles) {
+  const auto heads = [](const Tensor& x) {
+    return kernels::PitchedHeads{x.data_ptr(), static_cast<int>(x.stride(0))};
+  };
+  const kernels::HeadGradients arrays = {Data(of.d_output), heads(gradients.q), heads(gradients.k),
+                                         heads(gradients.v), angles};
+  if (short_rows) {
+    kernels::ShortAttentionBackward(ShortArgs(of.in, of.rows, of.window), arrays, CurrentStream());
+    return;
+  }
   const kernels::PackedAttentionArgs args = PackedArgs(of.in, of.rows, of.window, of.attended);
   const Tensor scratch = EmptyBeside(of.in.q, {kernels::PackedScratchBytes(args.shape)}, at::kByte);
-  const auto heads = [](const Tensor& x) {
-    return kernels::PackedHeads{x.data_ptr(), static_cast<int>(x.stride(0))};
-  };
-  kernels::PackedAttentionBackward(args,
-                                   {.d_output = Data(of.d_output),
-                                    .dq = heads(gradients.q),
-                                    .dk = heads(gradients.k),
-                                    .dv = heads(gradients.v),
-                                    .angles = angles,
-                                    .scratch = Data(scratch)},
-                                   CurrentStream());
+  kernels::PackedAttentionBackward(args, arrays, Data(scratch), CurrentStream());
 }
 
 }  // namespace
@@ -100,7 +93,7 @@ Attended CudaOps::Attention(const Qkv& in, const RowBounds& rows, int64_t window
   }
   if (kind == AttentionKind::kShort) {
     Attended attended = {EmptyLike(in.q)};
-    RunShort(in, rows, window, attended.output, {});
+    kernels::ShortAttention(ShortArgs(in, rows, window), Data(attended.output), CurrentStream());
     return attended;
   }
   const auto result = at::_flash_attention_forward(
@@ -116,14 +109,10 @@ Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t win
   if (kind == AttentionKind::kPlain) {
     return Ops::AttentionBackward(in, rows, window, attended, d_output);
   }
-  if (kind == AttentionKind::kPacked) {
+  if (kind != AttentionKind::kFlash) {
     Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
-    RunPackedBackward({in, rows, window, attended, d_output}, gradients, {});
-    return gradients;
-  }
-  if (kind == AttentionKind::kShort) {
-    Qkv gradients = {EmptyLike(in.q), EmptyLike(in.k), EmptyLike(in.v)};
-    RunShort(in, rows, window, d_output, gradients);
+    RunBackward({in, rows, window, attended, d_output}, kind == AttentionKind::kShort, gradients,
+                {});
     return gradients;
   }
   const Tensor no_dropout = EmptyBeside(in.q, {2}, at::kUInt64);
@@ -136,13 +125,14 @@ Qkv CudaOps::AttentionBackward(const Qkv& in, const RowBounds& rows, int64_t win
 
 Tensor CudaOps::AttentionAndRopeBackward(AttentionGradient attention, const RopeInputs& rope,
                                          const Sink& d_q_norm, const Sink& d_k_norm) {
-  if (!RopeFuses(rope) || ChooseAttention(attention.in, attention.rows) != AttentionKind::kPacked) {
+  const AttentionKind kind = ChooseAttention(attention.in, attention.rows);
+  if (!RopeFuses(rope) || kind == AttentionKind::kPlain || kind == AttentionKind::kFlash) {
     return Ops::AttentionAndRopeBackward(std::move(attention), rope, d_q_norm, d_k_norm);
   }
   Tensor d_qkv = EmptyQkv(rope, attention.in.q.scalar_type());
   const auto parts = d_qkv.split_with_sizes({rope.q_heads, rope.kv_heads, rope.kv_heads}, 1);
-  RunPackedBackward(attention, {parts[0], parts[1], parts[2]},
-                    RopeArguments(rope, attention.in).angles);
+  RunBackward(attention, kind == AttentionKind::kShort, {parts[0], parts[1], parts[2]},
+              RopeArguments(rope, attention.in).angles);
   return d_qkv;
 }
 
