@@ -4,9 +4,8 @@ namespace ft::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-// Vectors to a thread, over which it spreads the cost of reading the step's factors. A small buffer
-// needs all the threads that it can have.
-constexpr int ItemsFor(int64_t size) { return size < 1 << 23 ? 1 : 4; }
+// Vectors to a thread, over which it spreads the cost of reading the step's factors.
+constexpr int kItems = 4;
 
 __global__ void DecideUpdateKernel(const AdamWConfig config, StepRecord* record) {
   AwaitPreviousKernel();
@@ -18,11 +17,10 @@ __global__ void __launch_bounds__(kThreads) AdamWKernel(const AdamWArgs args) {
   AwaitPreviousKernel();
   if (args.record->applied == 0) return;
   const AdamWUpdate update(args.config, *args.record, args.buffer);
-  const int items = ItemsFor(args.size);
 #pragma unroll 1
-  for (int item = 0; item < items; ++item) {
+  for (int item = 0; item < kItems; ++item) {
     const int64_t offset =
-        ((int64_t{blockIdx.x} * items + item) * kThreads + threadIdx.x) * kVector;
+        ((int64_t{blockIdx.x} * kItems + item) * kThreads + threadIdx.x) * kVector;
     if (offset >= args.size) return;
     const Packed<T> stored[] = {LoadPacked<T>(args.weights, offset),
                                 LoadPacked<T>(args.first_moment, offset),
@@ -40,8 +38,7 @@ void LaunchDecideUpdate(const AdamWConfig& config, StepRecord* record, Stream st
 
 void AdamW(const AdamWArgs& args, Stream stream) {
   const auto kernel = args.type == Type::kFloat32 ? AdamWKernel<float> : AdamWKernel<__nv_bfloat16>;
-  Launch(kernel, {CeilDiv(args.size, ItemsFor(args.size) * kThreads * kVector), kThreads}, stream,
-         args);
+  Launch(kernel, {CeilDiv(args.size, kItems * kThreads * kVector), kThreads}, stream, args);
   CheckLaunch("AdamW");
 }
 

@@ -59,6 +59,15 @@ struct Grid {
   unsigned cluster = 1;
 };
 
+// A block to a row, or to several if a warp is enough for each: an H200 starts only about 800
+// blocks in a microsecond. Threads whose OwnRow() is past the last must leave.
+inline Grid RowGrid(int64_t rows, int threads) {
+  const int together = threads == kWarp ? 4 : 1;
+  return {dim3(CeilDiv(rows, together)), dim3(threads, together)};
+}
+
+__device__ inline int64_t OwnRow() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
+
 // On Hopper the kernel may start before the stream's previous one is complete, which hides part of
 // the launch. So it must begin with AwaitPreviousKernel().
 template <typename... Parameters, typename... Arguments>
@@ -257,7 +266,8 @@ __device__ float WarpReduce(float value, int lanes = kWarp) {
   return value;
 }
 
-// Over a one-dimensional block of whole warps. Every thread calls it and gets the result.
+// Over a one-dimensional block of whole warps, or a row of a RowGrid. Every thread calls it and
+// gets the result.
 template <typename Op>
 __device__ float BlockReduce(float value) {
   __shared__ float of_warp[kWarp];

@@ -3,6 +3,8 @@
 namespace ft::kernels {
 namespace {
 
+using T = __nv_bfloat16;
+
 constexpr int kMaxThreads = 512;
 // Vectors of a row that a thread keeps in registers. The rest of a longer row is read twice.
 constexpr int kHeld = 8;
@@ -35,10 +37,10 @@ dim3 TileGrid(int64_t rows, int64_t width, int patch_width) {
   return dim3(CeilDiv(width, kPatchesAcross * patch_width), CeilDiv(rows, kTileRows));
 }
 
-// Counts the groups that end before this block's row.
+// Counts the groups that end before this thread's row.
 __device__ int GroupOfRow(const int32_t* group_ends, int groups) {
   int group = 0;
-  for (int i = Lane(); i < groups - 1; i += kWarp) group += group_ends[i] <= blockIdx.x;
+  for (int i = Lane(); i < groups - 1; i += kWarp) group += group_ends[i] <= OwnRow();
   return __reduce_add_sync(kWholeWarp, group);
 }
 
@@ -47,17 +49,17 @@ __device__ float PowerOfTwoScale(float top) {
   return __uint_as_float((__float_as_uint(top) + 0x1FFFFF) & 0x7F800000) * 0x1p-8F;
 }
 
-// The whole block calls it.
-template <typename T>
+// All of a row's threads call it.
 __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float* factors) {
   const int64_t row = index * args.width;
   const int stride = blockDim.x * kVector;
   const int first = threadIdx.x * kVector;
+  // Rounded, so that it can be held. Reading the factors twice would take half as long again.
   const auto factored = [&](const Packed<T>& x, int column) {
-    return factors ? x.Widen() * Load<float>(factors, column) : x.Widen();
+    return factors ? Narrow<T>(x.Widen() * Load<float>(factors, column)) : x;
   };
   const auto read = [&](int column) {
-    return factored(LoadPacked<T>(args.x, row + column), column);
+    return factored(LoadPacked<T>(args.x, row + column), column).Widen();
   };
   Packed<T> held[kHeld];
 #pragma unroll
@@ -67,8 +69,9 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
   float top = kSmallestMagnitude;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    const int column = first + i * stride;
-    if (column < args.width) top = Magnitude(factored(held[i], column), top);
+    if (first + i * stride >= args.width) continue;
+    held[i] = factored(held[i], first + i * stride);
+    top = Magnitude(held[i].Widen(), top);
   }
   for (int column = first + kHeld * stride; column < args.width; column += stride) {
     top = Magnitude(read(column), top);
@@ -83,18 +86,18 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int column = first + i * stride;
-    if (column < args.width) write(column, factored(held[i], column));
+    if (column < args.width) write(column, held[i].Widen());
   }
   for (int column = first + kHeld * stride; column < args.width; column += stride) {
     write(column, read(column));
   }
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     QuantizeRowsKernel(const QuantizeArgs args, int groups, const int32_t* group_ends) {
   AwaitPreviousKernel();
-  QuantizeRow<T>(args, blockIdx.x, args.factors + GroupOfRow(group_ends, groups) * args.width);
+  if (OwnRow() >= args.rows) return;
+  QuantizeRow(args, OwnRow(), args.factors + GroupOfRow(group_ends, groups) * args.width);
 }
 
 // A block looks after as many rows as a warp has lanes.
@@ -108,7 +111,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   __syncthreads();
   if (exists && threadIdx.x < kWarp) marks[first + Lane()] = 0;
   for (; stale != 0; stale &= stale - 1) {
-    QuantizeRow<__nv_bfloat16>(args, first + __ffs(stale) - 1, nullptr);
+    QuantizeRow(args, first + __ffs(stale) - 1, nullptr);
   }
 }
 
@@ -123,7 +126,6 @@ __global__ void ClearScalesKernel(const QuantizeArgs args) {
 
 // Raises each column's scale. A warp takes kPatchRows rows. A maximum does not depend on the
 // atomics' order, and floats that are not negative compare as their bits do.
-template <typename T>
 __global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const QuantizeArgs args) {
   __shared__ Floats of_warp[kScanWarps][kWarp];
   AwaitPreviousKernel();
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) ColumnScalesKernel(const Qu
 }
 
 // A thread's rows of one vector of columns. Those past the last are zeros.
-template <typename T, int kRows>
+template <int kRows>
 struct Patch {
   int64_t row;
   int64_t column;
@@ -189,25 +191,23 @@ struct Patch {
   }
 };
 
-template <typename T>
 __global__ void __launch_bounds__(kTileThreads) QuantizeColumnsKernel(const QuantizeArgs args) {
   AwaitPreviousKernel();
-  Patch<T, kPatchRows> patch = {PatchRow(), PatchColumn<kPatchesAcross>(kVector)};
+  Patch<kPatchRows> patch = {PatchRow(), PatchColumn<kPatchesAcross>(kVector)};
   if (patch.row >= args.rows || patch.column >= args.width) return;
   patch.Read(args);
   patch.WriteTransposed(args, Load<float>(args.scales, patch.column));
 }
 
 // For a matrix so short that a block can hold whole columns, and so find their scales itself.
-template <typename T>
 __global__ void __launch_bounds__(kWholeThreads)
     QuantizeWholeColumnsKernel(const QuantizeArgs args) {
   constexpr int kAcross = kPatchesAcrossWhole;
   __shared__ Floats of_warp[kWholeThreads / kWarp][kAcross];
   AwaitPreviousKernel();
   const int64_t column = PatchColumn<kAcross>(kVector);
-  Patch<T, kPatchRowsWhole> patch = {threadIdx.x / kAcross * kPatchRowsWhole,
-                                     min(column, int64_t{args.width - kVector})};
+  Patch<kPatchRowsWhole> patch = {threadIdx.x / kAcross * kPatchRowsWhole,
+                                  min(column, int64_t{args.width - kVector})};
   patch.Read(args);
 #pragma unroll
   for (int j = 0; j < kVector; ++j) {
@@ -258,35 +258,32 @@ __global__ void __launch_bounds__(kTileThreads)
 }  // namespace
 
 void QuantizeRows(const QuantizeArgs& args, int groups, const int32_t* group_ends, Stream stream) {
-  Dispatch("QuantizeRows", args.type, [&](auto element) {
-    Launch(QuantizeRowsKernel<decltype(element)>, {dim3(args.rows), dim3(RowThreads(args.width))},
-           stream, args, groups, group_ends);
-  });
+  Launch(QuantizeRowsKernel, RowGrid(args.rows, RowThreads(args.width)), stream, args, groups,
+         group_ends);
+  CheckLaunch("QuantizeRows");
 }
 
 void MendCopy(const void* weights, int64_t rows, int width, const Float8Copy& copy, Stream stream) {
-  const QuantizeArgs args = {Type::kBFloat16, rows,        width,       weights,
-                             nullptr,         copy.values, copy.scales, true};
+  const QuantizeArgs args = {rows, width, weights, nullptr, copy.values, copy.scales, true};
   Launch(MendCopyKernel, {dim3(CeilDiv(rows, kWarp)), dim3(RowThreads(width))}, stream, args,
          reinterpret_cast<uint16_t*>(copy.marks));
   CheckLaunch("MendCopy");
 }
 
 void QuantizeColumns(const QuantizeArgs& args, Stream stream) {
-  Dispatch("QuantizeColumns", args.type, [&](auto element) {
-    using T = decltype(element);
-    if (args.rows <= kFewFloat8Rows) {
-      const dim3 blocks(CeilDiv(args.width, kPatchesAcrossWhole * kVector));
-      const dim3 threads(RoundUp(CeilDiv(args.rows, kPatchRowsWhole) * kPatchesAcrossWhole, kWarp));
-      return Launch(QuantizeWholeColumnsKernel<T>, {blocks, threads}, stream, args);
-    }
+  if (args.rows <= kFewFloat8Rows) {
+    const dim3 blocks(CeilDiv(args.width, kPatchesAcrossWhole * kVector));
+    const dim3 threads(RoundUp(CeilDiv(args.rows, kPatchRowsWhole) * kPatchesAcrossWhole, kWarp));
+    Launch(QuantizeWholeColumnsKernel, {blocks, threads}, stream, args);
+  } else {
     const dim3 scan(CeilDiv(args.width, kWarp * kVector),
                     CeilDiv(args.rows, kScanWarps * kPatchRows));
     Launch(ClearScalesKernel, {dim3(CeilDiv(args.width, kMaxThreads)), kMaxThreads}, stream, args);
-    Launch(ColumnScalesKernel<T>, {scan, kScanWarps * kWarp}, stream, args);
-    Launch(QuantizeColumnsKernel<T>, {TileGrid(args.rows, args.width, kVector), kTileThreads},
-           stream, args);
-  });
+    Launch(ColumnScalesKernel, {scan, kScanWarps * kWarp}, stream, args);
+    Launch(QuantizeColumnsKernel, {TileGrid(args.rows, args.width, kVector), kTileThreads}, stream,
+           args);
+  }
+  CheckLaunch("QuantizeColumns");
 }
 
 void TransposeBytes(const uint8_t* x, int64_t rows, int64_t width, uint8_t* out, Stream stream) {

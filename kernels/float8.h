@@ -2,7 +2,7 @@
 
 #include "kernels/types.h"
 
-// Quantisation to FP8 (e4m3). A value times its scale is the number that it stands for.
+// Quantisation of bf16 to FP8 (e4m3). A value times its scale is the number that it stands for.
 namespace ft::kernels {
 
 constexpr float kFloat8Max = 448;
@@ -19,7 +19,6 @@ constexpr int kFewFloat8Rows = 1024;
 constexpr bool TransposingPays(int64_t rows) { return rows > 3072; }
 
 struct QuantizeArgs {
-  Type type;
   int64_t rows;
   int width;
   const void* x;
@@ -43,7 +42,7 @@ struct Float8Copy {
   uint8_t* marks;
 };
 
-// Quantises again the rows of the bf16 `weights` whose marks call for another scale.
+// Quantises again the rows of `weights` whose marks call for another scale.
 void MendCopy(const void* weights, int64_t rows, int width, const Float8Copy& copy, Stream stream);
 
 // A scale for each column. The factors are [rows]. `values` is the transpose, with its rows padded

@@ -28,7 +28,6 @@ class Multiplier {
 
  private:
   using Way = std::conditional_t<L::kTurned, Turned, Direct<L, Epilogue>>;
-
   static constexpr int kMostSums = kNarrow<Epilogue> ? kSums / 2 : kSums;
 
   template <int kCount>

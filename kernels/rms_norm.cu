@@ -59,7 +59,8 @@ struct alignas(kVector) Carries {
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNormArgs args) {
   AwaitPreviousKernel();
-  const int64_t row = int64_t{blockIdx.x} * args.width;
+  if (OwnRow() >= args.rows) return;
+  const int64_t row = OwnRow() * args.width;
   Packed<T> stored[kItems];
   Packed<T> delta[kItems];
   Carries carries[kItems] = {};
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
     squares += Dot(x[i], x[i]);
   }
   const float inverse_rms = InverseRms(BlockReduce<Add>(squares), args.width, args.epsilon);
-  if (threadIdx.x == 0) args.inverse_rms[blockIdx.x] = inverse_rms;
+  if (threadIdx.x == 0) args.inverse_rms[OwnRow()] = inverse_rms;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (Column(i) >= args.width) continue;
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
     if (Column(i) < args.width) top = Magnitude(stored[i].Widen(), top);
   }
   top = BlockReduce<Max>(top);
-  if (threadIdx.x == 0) args.float8_scales[blockIdx.x] = top / kFloat8Max;
+  if (threadIdx.x == 0) args.float8_scales[OwnRow()] = top / kFloat8Max;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (Column(i) >= args.width) continue;
@@ -184,7 +185,8 @@ __global__ void __launch_bounds__(kMaxThreads, kFrozen && sizeof(T) == 2 ? 2 : 1
 
 void AddRmsNorm(const AddRmsNormArgs& args, Stream stream) {
   Dispatch("AddRmsNorm", args.type, [&](auto element) {
-    Launch(AddRmsNormKernel<decltype(element)>, {args.rows, NormThreads(args.width)}, stream, args);
+    Launch(AddRmsNormKernel<decltype(element)>, RowGrid(args.rows, NormThreads(args.width)), stream,
+           args);
   });
 }
 

@@ -22,6 +22,27 @@ __global__ void __launch_bounds__(kMaxThreads) GatherRowsKernel(const GatherRows
   }
 }
 
+// Chunks of 16 bytes that a thread has in flight.
+constexpr int kChunks = 8;
+
+__global__ void __launch_bounds__(kMaxThreads)
+    CopyRowsKernel(const uint4* source, const int32_t* index, int64_t rows, int width, uint4* out) {
+  AwaitPreviousKernel();
+  if (OwnRow() >= rows) return;
+  const int64_t from = index[OwnRow()];
+  for (int first = threadIdx.x; first < width; first += kChunks * blockDim.x) {
+    uint4 chunks[kChunks] = {};
+#pragma unroll
+    for (int i = 0, column = first; i < kChunks; ++i, column += blockDim.x) {
+      if (from >= 0 && column < width) chunks[i] = source[from * width + column];
+    }
+#pragma unroll
+    for (int i = 0, column = first; i < kChunks; ++i, column += blockDim.x) {
+      if (column < width) out[OwnRow() * width + column] = chunks[i];
+    }
+  }
+}
+
 // The block at the start of each run of equal ids sums the run. Its warps take the run's tokens in
 // turn, because a common token's run is hundreds long.
 template <typename T>
@@ -35,16 +56,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int column = (blockIdx.y * kWarp + Lane()) * kVector;
   const int warps = blockDim.x / kWarp;
   Floats sum = {};
-  // Each lane looks up one of the warp's next tokens, so that their rows can be read together.
-  for (int64_t i = first + threadIdx.x / kWarp + Lane() * warps;; i += blockDim.x) {
-    const int token = args.order[min(i, args.tokens - 1)];
-    const int count = __popc(__ballot_sync(kWholeWarp, i < args.tokens && args.ids[token] == id));
-#pragma unroll 8
-    for (int lane = 0; lane < count; ++lane) {
-      const int64_t row = __shfl_sync(kWholeWarp, token, lane);
-      sum += Load<T>(args.d_out, row * args.width + min(column, args.width - kVector));
-    }
-    if (count < kWarp) break;
+  for (int64_t i = first + threadIdx.x / kWarp; i < args.tokens && column < args.width;
+       i += warps) {
+    const int64_t token = args.order[i];
+    if (args.ids[token] != id) break;
+    sum += Load<T>(args.d_out, token * args.width + column);
   }
   of_thread[threadIdx.x] = sum;
   __syncthreads();
@@ -62,6 +78,14 @@ void GatherRows(const GatherRowsArgs& args, Stream stream) {
     const int threads = ThreadsFor(CeilDiv(args.width, 2 * kVector), kMaxThreads);
     Launch(GatherRowsKernel<decltype(element)>, {args.rows, threads}, stream, args);
   });
+}
+
+void CopyRows(const void* source, const int32_t* index, int64_t rows, int row_bytes, void* out,
+              Stream stream) {
+  const int width = row_bytes / sizeof(uint4);
+  Launch(CopyRowsKernel, RowGrid(rows, ThreadsFor(CeilDiv(width, kChunks), kMaxThreads)), stream,
+         static_cast<const uint4*>(source), index, rows, width, static_cast<uint4*>(out));
+  CheckLaunch("CopyRows");
 }
 
 void EmbeddingBackward(const EmbeddingBackwardArgs& args, Stream stream) {

@@ -49,17 +49,18 @@ def test_factors_give_the_same_norms_and_weights_as_whole_gradients(trainer, mod
 
 
 @pytest.mark.parametrize("keys", [{}, UNCLIPPED], ids=str)
-def test_a_gradient_that_overflows_under_a_finite_loss_stops_the_update(trainer, models, keys):
+def test_a_gradient_that_overflows_under_a_finite_loss_is_never_saved(trainer, models, keys):
     def poison(tensors):
-        # The first MLP gives zeros, but its gradient goes back through weights that overflow it.
+        # The first MLP gives zeros and passes no gradient on, but that of its own weights is huge.
         tensors["model.layers.0.mlp.up_proj.weight"][:] = 0
-        tensors["model.layers.0.mlp.down_proj.weight"][:] = 3e38
+        tensors["model.layers.0.mlp.down_proj.weight"][0] = 1e25
 
     start = trainer.run(short_job(trainer, models) | {"train.max_steps": 1}).output
     model = altered_copy(start, trainer.folder / "poisoned", poison)
-    run = trainer.run(factored(trainer, job(trainer, model, ROWS[:12]) | keys), check=False)
+    spec = job(trainer, model, ROWS[:12]) | keys | {"checkpoint.every_steps": 1}
+    run = trainer.run(factored(trainer, spec), check=False)
     assert run.returncode == 1 and "step 1: the gradient" in run.error, run.error
-    assert not weights(run.output)
+    assert not weights(run.output) and not run.of("artifact")
 
 
 def test_float8_copies_follow_their_weights(trainer, models):

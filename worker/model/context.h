@@ -75,7 +75,8 @@ struct UnitView {
   }
 };
 
-// Normalises again if the output was not kept.
+// Normalises again if the output was not kept. The MLP's norm then starts from a rounded input,
+// where the forward pass did not, so its gradients differ in their last bits.
 inline const Tensor& NormedOutput(const Pass& pass, ops::Normed& normed, const Tensor& weight) {
   if (!normed.output.defined()) {
     normed = pass.ops.AddRmsNorm({normed.input}, weight, {pass.layout.config.norm_epsilon});

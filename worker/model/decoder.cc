@@ -72,7 +72,8 @@ Pass Decoder::PassOf(const Batch& batch, const RoutingTally& routing, bool train
 
 int64_t Decoder::BytesOfCopies() const {
   int64_t bytes = 0;
-  for (const auto& [layer, copy] : float8_copies_) bytes += copy.values.numel();
+  for (const auto& [layer, copy] : float8_copies_)
+    bytes += copy.values.nbytes() + (copy.scales.defined() ? copy.scales.nbytes() : 0);
   return bytes;
 }
 
@@ -120,7 +121,6 @@ Activations Decoder::Forward(const Batch& batch, const RoutingTally& routing) {
 
 void Decoder::Route(const Batch& batch, const RoutingTally& routing) {
   RunBlocks(PassOf(batch, routing, /*training=*/true), /*saves=*/false);
-
   store_.Release(layout_.last_unit(), NextUse::kStep);
 }
 

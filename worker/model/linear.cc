@@ -86,7 +86,6 @@ void Linear::QuantizeBackward(ops::Product& product) {
     return;
   }
   const ops::Quantized weight = Float8Weight();
-
   // The weight's scales run along the summed dimension here, so they move into dy.
   const ops::Quantized dy = pass_.ops.QuantizeRows(product.a, weight.scales, rows_.ends);
   product.a = dy.values;

@@ -171,7 +171,8 @@ class Ops {
   // `a` and `b` may be transposed or column slices.
   virtual Tensor Matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options);
 
-  // Of x times the fp32 `column_factors`, if those are defined. Experts have their own factors.
+  // Of the bf16 x times the fp32 `column_factors`, if those are defined. Experts have their own
+  // factors.
   virtual Quantized QuantizeRows(const Tensor& x, const Tensor& column_factors,
                                  const Tensor& group_ends);
   // By rows, with scales that are powers of two, and so outlast most updates.

@@ -31,7 +31,7 @@ Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors,
   if (factors.defined() && group_ends.defined()) {
     factors = factors.repeat_interleave(group_ends.diff(1, 0, group_ends.new_zeros({1})), 0);
   }
-  const Tensor wide = factors.defined() ? x * factors : x.to(at::kFloat);
+  const Tensor wide = (factors.defined() ? (x * factors).to(x.scalar_type()) : x).to(at::kFloat);
   return Scaled(wide, Magnitudes(wide) / kernels::kFloat8Max);
 }
 

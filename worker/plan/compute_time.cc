@@ -56,7 +56,8 @@ class KernelTimer {
     const double hidden = Moving(config_.hidden_size * tokens_);
     const double width = Moving(block.down.inputs() * copies * tokens_) *
                          (FusesSwiglu(layout_, device_, storage_.compute_type, block) ? 0.3 : 1);
-    const double heads = Moving(block.qkv.outputs() * tokens_);
+    const bool fuses_rope = fuses_ && !config_.qk_norm && kernels::RopeFuses(config_.head_dim);
+    const double heads = Moving(block.qkv.outputs() * tokens_) * (fuses_rope ? 0.5 : 1);
     const double row = workload_.typical_row;
     const double attention = 4.0 * config_.heads * config_.head_dim *
                              AttendedPairs(row + kShortRow, block.window) * tokens_ /
@@ -69,7 +70,8 @@ class KernelTimer {
     forward += Launching((sparse ? 35 : 8) + 10 * bands);
     backward += Launching((sparse ? 45 : 16) + 24 * bands);
     for (const model::LinearLayout* linear : block.linears()) {
-      forward += Forward(*linear);
+      forward +=
+          Forward(*linear, /*follows_norm=*/linear == &block.qkv || linear == &block.gate_up);
       backward += Backward(*linear);
     }
     if (keep == model::Keep::kCostly) backward += 4 * hidden + width;
@@ -150,7 +152,7 @@ class KernelTimer {
     return tokens_ * (linear.weight.shape.size() == 3 ? config_.experts.per_token : 1);
   }
 
-  double Forward(const model::LinearLayout& linear) {
+  double Forward(const model::LinearLayout& linear, bool follows_norm) {
     const double inputs = Moving(RowsOf(linear) * linear.inputs());
     const double outputs = Moving(RowsOf(linear) * linear.outputs());
     double seconds = Multiplying(linear.weight, tokens_) / Gain();
@@ -159,7 +161,7 @@ class KernelTimer {
                  (fuses_ ? Launching(1) : 2 * outputs + Launching(1 + linear.adapters.size()));
     }
     if (!layout_.float8) return seconds;
-    return seconds + 1.5 * inputs + Launching(1) +
+    return seconds + (follows_norm ? inputs / 2 : 1.5 * inputs + Launching(1)) +
            (layout_.adapter || storage_.keeps_float8
                 ? 0
                 : 1.5 * Moving(linear.weight.size()) + Launching(1));
@@ -171,9 +173,15 @@ class KernelTimer {
     const double weights = Moving(linear.weight.size());
     const double product = Multiplying(linear.weight, tokens_);
     double seconds = product / Gain();
-    if (layout_.float8) seconds += 1.5 * outputs + Launching(1);
-    if (layout_.float8 && layout_.adapter && !storage_.keeps_float8) {
-      seconds += kernels::TransposingPays(tokens_) ? weights : kTurning * seconds;
+    const bool sparse = linear.weight.shape.size() == 3;
+    if (layout_.float8) {
+      const bool frozen = layout_.adapter && !sparse;
+      if (frozen && !storage_.keeps_float8) {
+        seconds += kernels::TransposingPays(tokens_) ? weights : kTurning * seconds;
+      } else if (sparse || storage_.factored) {
+        seconds += kTurning * seconds;
+      }
+      seconds += 1.5 * outputs + Launching(1);
     }
     if (linear.down.exists()) {
       seconds += (fuses_ ? 1 : 3) * inputs + 1.5 * outputs + 3 * Multiplying(linear.down, tokens_) +
@@ -183,7 +191,7 @@ class KernelTimer {
     if (storage_.factored) return seconds + Factoring(linear.weight, layout_.float8);
     if (accumulating_) seconds += Adding(linear.weight);
     if (!layout_.float8) return seconds + product;
-    if (linear.weight.shape.size() == 3) return seconds + product + 1.5 * weights + Launching(1);
+    if (sparse) return seconds + product + 1.5 * weights + Launching(1);
     return seconds + product / Gain() + 2.5 * (inputs + weights) + outputs + Launching(7);
   }
 

@@ -74,8 +74,9 @@ class Planner {
             plan.storage.wide_gradients[layout_.head.unit] = true;
           }
           TryRecomputation(plan);
-          plan.storage.factored =
-              storage.state_type == storage.compute_type && SingleProducts(plan);
+          plan.storage.factored = storage.state_type == storage.compute_type &&
+                                  SingleProducts(plan) &&
+                                  layout_.config.hidden_size % kernels::kVector == 0;
           plan.storage.keeps_float8 =
               layout_.float8 && (plan.storage.factored || HasFrozenTransposes(storage));
           if (plan.storage.factored || plan.storage.keeps_float8) TryRecomputation(plan);
@@ -326,12 +327,12 @@ class Planner {
     if (spec_.train().has_recompute()) remedies.emplace_back("train.recompute: auto");
     if (spec_.sharding().has_offload()) remedies.emplace_back("sharding.offload: auto");
     const bool host = least_on_host_ != INT64_MAX || least_ == INT64_MAX;
-    const std::string need =
-        host ? fmt::format("more host memory than the {} that each rank has",
-                           FormatBytes(machine_.host_bytes))
-             : fmt::format("at least {} on each device, and {} has {}",
-                           FormatBytes(WithSlack(least_)), machine_.device.name,
-                           FormatBytes(machine_.memory_bytes));
+    const std::string need = host
+                                 ? fmt::format("more host memory than the {} that each rank has",
+                                               FormatBytes(machine_.host_bytes))
+                                 : fmt::format("at least {} on each device, and {} has {}",
+                                               FormatBytes(WithSlack(least_)), machine_.device.name,
+                                               FormatBytes(machine_.memory_bytes));
     throw InputError("the job does not fit: with rows of up to {} tokens it needs {}; try {}",
                      FormatCount(workload_.longest_with_eval), need, fmt::join(remedies, ", or "));
   }

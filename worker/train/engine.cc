@@ -162,7 +162,8 @@ void Engine::Accumulate(const std::vector<model::Batch>& batches, const StepSize
     }
     Tally(batch, decoder_.Backward(batch, std::move(activations), routing, head), record_);
   }
-  Field(record_, &StepRecord::squares).add_(gradients_.FinishStep());
+  gradients_.FinishStep();
+  Field(record_, &StepRecord::squares).add_(gradients_.SquaredNorm());
   world_.All().Sum(Sums(record_));
 }
 
@@ -192,7 +193,7 @@ void Engine::Train(const PackedStep& packed, int64_t step, double learning_rate)
     optimizer_.Update(record_, gradients_);
     // Factored steps have one rank and no loss scale.
     if (gradients_.SquaresOfUpdate().defined())
-      Field(record_, &StepRecord::grad_norm).copy_(gradients_.FinishStep().sqrt_());
+      Field(record_, &StepRecord::grad_norm).copy_(gradients_.SquaredNorm().sqrt_());
   };
   const PackedBatch& batch = packed.batches[0];
   if (!plan_.graphs) {

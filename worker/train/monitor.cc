@@ -43,7 +43,8 @@ void Monitor::Drain() {
 }
 
 void Monitor::CheckFinite(const kernels::StepRecord& record, int64_t step) const {
-  if (record.applied != 0) return;
+  // A norm that the update itself finds comes too late to stop it, but in time to stop the job.
+  if (record.applied != 0 && std::isfinite(record.grad_norm)) return;
   if (scales_loss_ && std::isfinite(record.loss) && record.loss_scale >= 1) {
     spdlog::info(
         "step {} was skipped: its gradient overflowed float16, so the loss scale is now {}", step,
@@ -51,9 +52,10 @@ void Monitor::CheckFinite(const kernels::StepRecord& record, int64_t step) const
     return;
   }
   throw InputError(
-      "step {}: the {} is not finite, so the job stopped before it reached the weights; {}", step,
-      std::isfinite(record.loss) ? "gradient" : "loss",
-      record.updates == 0 ? "check the model's files" : "try a lower optimizer.learning_rate");
+      "step {}: the {} is not finite, so the job stopped, and nothing of that step was saved; {}",
+      step, std::isfinite(record.loss) ? "gradient" : "loss",
+      record.updates == record.applied ? "check the model's files"
+                                       : "try a lower optimizer.learning_rate");
 }
 
 void Monitor::Report(const Pending& pending) {

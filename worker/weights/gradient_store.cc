@@ -161,9 +161,12 @@ Tensor GradientStore::SquaresOfUpdate() const {
   return plan_.factored && !plan_.NeedsGrams() ? squares_of_[kCompute] : Tensor();
 }
 
-Tensor GradientStore::FinishStep() {
+void GradientStore::FinishStep() {
   device_.Await(std::exchange(reduced_, nullptr));
   lent_.clear();
+}
+
+Tensor GradientStore::SquaredNorm() const {
   // Rounding can take the factors' inner product just below zero.
   return squares_.sum(at::kDouble).abs_();
 }

@@ -25,10 +25,11 @@ class GradientStore {
   OpenGradient Open(UnitId unit);
   void Close(UnitId unit);
 
-  // Waits for the last unit. Returns an fp64 scalar that, summed over ranks, is the squared norm.
-  Tensor FinishStep();
-  // Where the plan leaves the factors' squares to the update, they go here. FinishStep is then
-  // whole only when it is called again after that. Otherwise undefined.
+  // Waits for the last unit.
+  void FinishStep();
+  // An fp64 scalar that, summed over ranks, is the gradient's squared norm.
+  Tensor SquaredNorm() const;
+  // Where the update must add the factors' squares to make that whole. Undefined if it need not.
   Tensor SquaresOfUpdate() const;
   // This rank's shard of the step's gradient. The store forgets it.
   Tensor Take(UnitId unit) { return std::move(summed_[unit]); }

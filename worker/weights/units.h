@@ -73,14 +73,14 @@ struct StoragePlan {
   // Whether those matrices' gradients are kept as factors. Only for a step of one micro-batch, on
   // one rank.
   bool factored = false;
+  // Whether they are multiplied out beside the next unit's backward pass, to fill a device that
+  // small matrices leave partly idle. For the same kind of step.
+  bool multiplies_beside = false;
   // Whether FP8 copies of the blocks' matrices stay: of factored ones, or the transposes of frozen
   // ones.
   bool keeps_float8 = false;
   // Whether the update depends on the gradient's norm.
   bool clips = true;
-  // Whether they are multiplied out beside the next unit's backward pass, to fill a device that
-  // small matrices leave partly idle. For the same kind of step.
-  bool multiplies_beside = false;
 
   // How many of the blocks that live on the host may be on the device at once. Lending some of that
   // room to activations would fragment it, and the allocator would stall to mend it.
@@ -97,8 +97,7 @@ struct StoragePlan {
     return trained.on_host || std::ranges::any_of(frozen, &Placement::on_host);
   }
   bool Packs(UnitId unit, Kind kind) const { return kind == kFrozen && frozen[unit].packed; }
-  // Without clipping, the update squares the factors' products as it makes them. A factor that is
-  // not finite still stops it, through the gradient of the norm below.
+  // Without clipping, the update squares the factors' products as it makes them.
   bool NeedsGrams() const { return factored && clips; }
   // Where the part of a buffer whose gradient is stored whole starts.
   int64_t FirstUnfactored(const BufferShape& shape) const {

@@ -91,6 +91,9 @@ void BenchLayers(Ops& ops, const Model& model) {
   const Tensor activation = ops.Swiglu(gate_up, {});
   Moves("SwiGLU" + of, 3.0 * activation.nbytes(), [&] { ops.Swiglu(gate_up, {}); });
   Moves("quantise rows" + of, 1.5 * gate_up.nbytes(), [&] { ops.QuantizeRows(gate_up, {}, {}); });
+  const Tensor factors = Normal({2 * model.width}, at::kFloat);
+  Moves("quantise rows, with factors" + of, 1.5 * gate_up.nbytes(),
+        [&] { ops.QuantizeRows(gate_up, factors, {}); });
   Moves("quantise columns" + of, 2.5 * gate_up.nbytes(), [&] { ops.QuantizeColumns(gate_up, {}); });
   Moves("SwiGLU backward" + of, 5.0 * activation.nbytes(),
         [&] { ops.SwigluBackward(gate_up, {}, activation, false); });

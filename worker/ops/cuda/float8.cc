@@ -18,10 +18,9 @@ Quantized WithScales(const Tensor& values) {
 
 kernels::QuantizeArgs QuantizeArguments(const Tensor& x, const Tensor& factors,
                                         const Quantized& out) {
-  return {.type = TypeOf(x),
-          .rows = x.numel() / Width(x),
+  return {.rows = x.numel() / Width(x),
           .width = Width(x),
-          .x = Data(x),
+          .x = Data<at::BFloat16>(x),
           .factors = Data<float>(factors),
           .values = Data<uint8_t>(out.values),
           .scales = Data<float>(out.scales)};
@@ -59,8 +58,9 @@ Tensor CudaOps::Transpose(const Tensor& bytes) {
   return out;
 }
 
-// Dense products go to cuBLAS, whose sums are fp32. A weight's gradient comes this way, and its
-// terms can all have one sign. Sums of 14 bits would then lose a quarter of it over 28,000 tokens.
+// Dense products go to cuBLAS, whose sums are fp32. A long step's weight gradient comes this way,
+// and its terms can all have one sign. Sums of 14 bits would then lose a quarter of it over 28,000
+// tokens.
 Tensor CudaOps::ScaledMatmul(const Quantized& a, const Quantized& b, const MatmulOptions& options) {
   if (options.group_ends.defined()) {
     return TryGemm({.a = a.values,

@@ -47,7 +47,6 @@ kernels::GemmTerm TermOf(const Term& term) {
 kernels::GemmArgs GemmArguments(const Product& product, const Tensor& squares = {}) {
   using kernels::GemmForm;
   const Tensor& b = product.terms.empty() ? product.b : product.terms[0].b;
-
   kernels::GemmArgs args = {.form = !ByRows(product.a) ? GemmForm::kWeightGradient
                                     : ByRows(b)        ? GemmForm::kInputGradient
                                                        : GemmForm::kOutput,
@@ -86,11 +85,10 @@ bool CudaOps::GemmTakes(const Product& product) const {
 // The bounds are where the two sides of matmul_bench meet on an H200.
 bool CudaOps::GemmSuits(const Product& product, bool fuses) const {
   if (!GemmTakes(product)) return false;
-  if (product.group_ends.defined()) return true;
+  // For a turned product, cuBLAS would need the whole weight transposed first.
+  if (product.group_ends.defined() || IsTurned(product)) return true;
   const auto [taken, useful] = kernels::CountRounds(GemmArguments(product));
-  // cuBLAS would need a turned operand transposed first.
-  if (fuses || !product.terms.empty() || IsTurned(product))
-    return useful >= 0.25 || Width(product.a) < kLongSum;
+  if (fuses || !product.terms.empty()) return useful >= 0.25 || Width(product.a) < kLongSum;
   if (std::min({product.a.size(0), product.a.size(1), product.b.size(-1)}) < kThin) return false;
   return IsFloat8(product) ? useful >= 0.85 * taken : taken >= 3 && useful >= 0.95 * taken;
 }
