@@ -7,7 +7,8 @@ from oracle.checks import ROWS, altered_copy, assert_same_run, job, weights
 from oracle.test_resume import EPOCHS, assert_resumes_exactly
 
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
-UNCLIPPED = {"optimizer.max_grad_norm": 0}
+# These gradients are over ten times the clipped ones, and so is the noise that epsilon must cover.
+UNCLIPPED = {"optimizer.max_grad_norm": 0, "optimizer.epsilon": 1e-4}
 # A step that is split keeps whole gradients.
 WHOLE = {"train.micro_batch_tokens": 1}
 
