@@ -49,12 +49,21 @@ __device__ float PowerOfTwoScale(float top) {
   return __uint_as_float((__float_as_uint(top) + 0x1FFFFF) & 0x7F800000) * 0x1p-8F;
 }
 
+// Past the L1 cache, which the factors need.
+__device__ Packed<T> LoadOnce(const T* from) {
+  Packed<T> x;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "l"(from));
+  return x;
+}
+
 // All of a row's threads call it.
 __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float* factors) {
   const int64_t row = index * args.width;
   const int stride = blockDim.x * kVector;
   const int first = threadIdx.x * kVector;
-  // Rounded, so that it can be held. Reading the factors twice would take half as long again.
+  // Rounded, so that it can be held. The factors are more to read than the row itself.
   const auto factored = [&](const Packed<T>& x, int column) {
     return factors ? Narrow<T>(x.Widen() * Load<float>(factors, column)) : x;
   };
@@ -64,7 +73,8 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
   Packed<T> held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (first + i * stride < args.width) held[i] = LoadPacked<T>(args.x, row + first + i * stride);
+    if (first + i * stride < args.width)
+      held[i] = LoadOnce(static_cast<const T*>(args.x) + row + first + i * stride);
   }
   float top = kSmallestMagnitude;
 #pragma unroll
@@ -79,7 +89,7 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
   top = BlockReduce<Max>(top);
   const float scale = args.powers_of_two ? PowerOfTwoScale(top) : top / kFloat8Max;
   if (threadIdx.x == 0) args.scales[index] = scale;
-  const float inverse = args.powers_of_two ? 1 / scale : kFloat8Max / top;
+  const float inverse = args.powers_of_two ? 1 / scale : InverseScale(top);
   const auto write = [&](int column, const Floats& unscaled) {
     StoreFloat8(args.values + row + column, unscaled * inverse);
   };

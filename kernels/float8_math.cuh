@@ -18,6 +18,9 @@ __device__ inline float Magnitude(const Floats& x, float so_far) {
   return so_far;
 }
 
+// Rounded exactly, since 16-bit values often land on a tie.
+__device__ inline float InverseScale(float top) { return __fdiv_rn(kFloat8Max, top); }
+
 __device__ inline void StoreFloat8(uint8_t* to, const Floats& x) {
   *reinterpret_cast<uint2*>(to) = {FourBytes(x[0], x[1], x[2], x[3]),
                                    FourBytes(x[4], x[5], x[6], x[7])};

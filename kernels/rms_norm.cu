@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads) AddRmsNormKernel(const AddRmsNorm
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     if (Column(i) >= args.width) continue;
-    StoreFloat8(args.float8_values + row + Column(i), stored[i].Widen() * (kFloat8Max / top));
+    StoreFloat8(args.float8_values + row + Column(i), stored[i].Widen() * InverseScale(top));
   }
 }
 

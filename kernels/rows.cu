@@ -22,27 +22,6 @@ __global__ void __launch_bounds__(kMaxThreads) GatherRowsKernel(const GatherRows
   }
 }
 
-// Chunks of 16 bytes that a thread has in flight.
-constexpr int kChunks = 8;
-
-__global__ void __launch_bounds__(kMaxThreads)
-    CopyRowsKernel(const uint4* source, const int32_t* index, int64_t rows, int width, uint4* out) {
-  AwaitPreviousKernel();
-  if (OwnRow() >= rows) return;
-  const int64_t from = index[OwnRow()];
-  for (int first = threadIdx.x; first < width; first += kChunks * blockDim.x) {
-    uint4 chunks[kChunks] = {};
-#pragma unroll
-    for (int i = 0, column = first; i < kChunks; ++i, column += blockDim.x) {
-      if (from >= 0 && column < width) chunks[i] = source[from * width + column];
-    }
-#pragma unroll
-    for (int i = 0, column = first; i < kChunks; ++i, column += blockDim.x) {
-      if (column < width) out[OwnRow() * width + column] = chunks[i];
-    }
-  }
-}
-
 // The block at the start of each run of equal ids sums the run. Its warps take the run's tokens in
 // turn, because a common token's run is hundreds long.
 template <typename T>
@@ -78,14 +57,6 @@ void GatherRows(const GatherRowsArgs& args, Stream stream) {
     const int threads = ThreadsFor(CeilDiv(args.width, 2 * kVector), kMaxThreads);
     Launch(GatherRowsKernel<decltype(element)>, {args.rows, threads}, stream, args);
   });
-}
-
-void CopyRows(const void* source, const int32_t* index, int64_t rows, int row_bytes, void* out,
-              Stream stream) {
-  const int width = row_bytes / sizeof(uint4);
-  Launch(CopyRowsKernel, RowGrid(rows, ThreadsFor(CeilDiv(width, kChunks), kMaxThreads)), stream,
-         static_cast<const uint4*>(source), index, rows, width, static_cast<uint4*>(out));
-  CheckLaunch("CopyRows");
 }
 
 void EmbeddingBackward(const EmbeddingBackwardArgs& args, Stream stream) {

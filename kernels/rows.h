@@ -15,9 +15,6 @@ struct GatherRowsArgs {
   void* out;
 };
 void GatherRows(const GatherRowsArgs& args, Stream stream);
-// The same with one term, for rows of any type that are whole 16-byte chunks.
-void CopyRows(const void* source, const int32_t* index, int64_t rows, int row_bytes, void* out,
-              Stream stream);
 
 // d_table[ids[t]] += d_out[t], each row's terms summed in fp32 and in the order given.
 struct EmbeddingBackwardArgs {

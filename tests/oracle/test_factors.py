@@ -22,11 +22,11 @@ def factored(trainer, spec):
     spec = spec | {"sharding.offload": "none"}
     plan = plan_of(trainer, spec)
     whole = 4 * int(plan["parameters"])
-    if int(plan["memory"]["gradients_bytes"]) > whole / 3:
+    while int(plan["memory"]["gradients_bytes"]) > whole / 3:
         # Plans leave up to 5.5% of the limit free.
-        limit = int(1.06 * (int(plan["peak_memory_bytes"]) - whole / 3)) >> 20
+        limit = int(1.058 * (int(plan["peak_memory_bytes"]) - whole / 8)) >> 20
         spec |= {"resources.memory_limit": f"{limit}MiB"}
-        assert int(plan_of(trainer, spec)["memory"]["gradients_bytes"]) < whole / 3
+        plan = plan_of(trainer, spec)
     return spec
 
 

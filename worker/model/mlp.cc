@@ -19,8 +19,9 @@ Tensor Combine(const Pass& pass, const Routing& routing, const Tensor& by_row) {
 ops::Product GateUpProduct(const Pass& pass, const Linear& gate_up, SavedMlp& saved) {
   ops::Quantized float8 = std::exchange(saved.normed.float8, {});
   if (pass.layout.float8 && saved.routing.exists()) {
-    float8 = {Spread(pass, saved.routing, float8.values),
-              float8.scales.index_select(0, saved.routing.token_of_row)};
+    for (Tensor* part : {&float8.values, &float8.scales}) {
+      *part = part->index_select(0, saved.routing.token_of_row);
+    }
   }
   Tensor rows;
   if (!pass.layout.float8 || gate_up.Adapts())

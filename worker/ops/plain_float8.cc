@@ -19,8 +19,8 @@ Tensor Magnitudes(const Tensor& wide) {
   return wide.abs().amax(-1).clamp_min_(kernels::kSmallestMagnitude);
 }
 
-Quantized Scaled(const Tensor& wide, const Tensor& scales) {
-  return {(wide / scales.unsqueeze(-1)).to(at::kFloat8_e4m3fn).view(at::kByte), scales};
+Tensor Bytes(const Tensor& wide, const Tensor& inverse_scales) {
+  return (wide * inverse_scales.unsqueeze(-1)).to(at::kFloat8_e4m3fn).view(at::kByte);
 }
 
 }  // namespace
@@ -32,14 +32,16 @@ Quantized Ops::QuantizeRows(const Tensor& x, const Tensor& column_factors,
     factors = factors.repeat_interleave(group_ends.diff(1, 0, group_ends.new_zeros({1})), 0);
   }
   const Tensor wide = (factors.defined() ? (x * factors).to(x.scalar_type()) : x).to(at::kFloat);
-  return Scaled(wide, Magnitudes(wide) / kernels::kFloat8Max);
+  const Tensor top = Magnitudes(wide);
+  return {Bytes(wide, top.new_full({1}, kernels::kFloat8Max) / top), top / kernels::kFloat8Max};
 }
 
 Quantized Ops::QuantizeWeight(const Tensor& weight) {
   const Tensor wide = weight.to(at::kFloat);
   // kFloat8Max is 0.875 times 2^9.
   const auto [fraction, exponent] = Magnitudes(wide).frexp();
-  return Scaled(wide, (exponent - 9 + fraction.gt(0.875)).to(at::kFloat).exp2_());
+  const Tensor scales = (exponent - 9 + fraction.gt(0.875)).to(at::kFloat).exp2_();
+  return {Bytes(wide, scales.reciprocal()), scales};
 }
 
 Quantized Ops::QuantizeColumns(const Tensor& x, const Tensor& row_factors) {

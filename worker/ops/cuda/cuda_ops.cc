@@ -187,18 +187,12 @@ Tensor CudaOps::SwigluBackward(const Tensor& gate_up, const Tensor& row_scale,
 }
 
 Tensor CudaOps::GatherRows(const Tensor& source, const Tensor& index) {
-  const auto row_bytes = static_cast<int>(Width(source) * source.element_size());
-  if (Width(source) % kVector != 0 || row_bytes % 16 != 0) return Ops::GatherRows(source, index);
+  if (Width(source) % kVector != 0) return Ops::GatherRows(source, index);
   Tensor out = at::empty({index.size(0), Width(source)}, source.options());
-  if (index.dim() == 1) {
-    kernels::CopyRows(Data(source), Data<int32_t>(index), index.size(0), row_bytes, Data(out),
-                      CurrentStream());
-    return out;
-  }
   kernels::GatherRows({.type = TypeOf(source),
                        .rows = index.size(0),
                        .width = Width(source),
-                       .terms = Width(index),
+                       .terms = index.dim() == 1 ? 1 : Width(index),
                        .source = Data(source),
                        .index = Data<int32_t>(index),
                        .out = Data(out)},
