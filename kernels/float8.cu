@@ -49,15 +49,6 @@ __device__ float PowerOfTwoScale(float top) {
   return __uint_as_float((__float_as_uint(top) + 0x1FFFFF) & 0x7F800000) * 0x1p-8F;
 }
 
-// Past the L1 cache, which the factors need.
-__device__ Packed<T> LoadOnce(const T* from) {
-  Packed<T> x;
-  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-               : "l"(from));
-  return x;
-}
-
 // All of a row's threads call it.
 __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float* factors) {
   const int64_t row = index * args.width;
@@ -74,7 +65,7 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (first + i * stride < args.width)
-      held[i] = LoadOnce(static_cast<const T*>(args.x) + row + first + i * stride);
+      held[i] = LoadPacked<T>(args.x, row + first + i * stride);
   }
   float top = kSmallestMagnitude;
 #pragma unroll

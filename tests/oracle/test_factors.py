@@ -7,8 +7,8 @@ from oracle.checks import ROWS, altered_copy, assert_same_run, job, weights
 from oracle.test_resume import EPOCHS, assert_resumes_exactly
 
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
-# These gradients are over ten times the clipped ones, and so is the noise that epsilon must cover.
-UNCLIPPED = {"optimizer.max_grad_norm": 0, "optimizer.epsilon": 1e-4}
+# These gradients are about 50 times the clipped ones, and so is the noise that epsilon must cover.
+UNCLIPPED = {"optimizer.max_grad_norm": 0, "optimizer.epsilon": 5e-4}
 # A step that is split keeps whole gradients.
 WHOLE = {"train.micro_batch_tokens": 1}
 
@@ -23,8 +23,8 @@ def factored(trainer, spec):
     plan = plan_of(trainer, spec)
     whole = 4 * int(plan["parameters"])
     while int(plan["memory"]["gradients_bytes"]) > whole / 3:
-        # Plans leave up to 5.5% of the limit free.
-        limit = int(1.058 * (int(plan["peak_memory_bytes"]) - whole / 8)) >> 20
+        # Plans leave 64 MiB and 0.5% of such a limit free.
+        limit = int(1.005 * (int(plan["peak_memory_bytes"]) - whole / 8 + (64 << 20))) >> 20
         spec |= {"resources.memory_limit": f"{limit}MiB"}
         plan = plan_of(trainer, spec)
     return spec

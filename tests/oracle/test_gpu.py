@@ -144,9 +144,10 @@ def kernel_names(run):
 VERY_WIDE = {"hidden_size": 2048, "intermediate_size": 16384, "initializer_range": 0.02}
 
 
-def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models):
+@pytest.mark.parametrize("clip", [1, 0])
+def test_an_update_inside_the_matmul_follows_the_usual_one(trainer, models, clip):
     spec = job(trainer, models.weightless(**VERY_WIDE)) | BF16 | {"init": "random", "export": False}
-    spec |= {"optimizer.learning_rate": 1e-5}
+    spec |= {"optimizer.learning_rate": 1e-5, "optimizer.max_grad_norm": clip}
     # Room for the weights and the optimizer, but not for whole gradients.
     limit = {"resources.memory_limit": "1600MiB", "sharding.offload": "none"}
     fused = trainer.run(spec | limit | {"profile.trace_every_steps": 10})

@@ -26,9 +26,10 @@ constexpr int64_t kMostAutomaticTokensOnCpu = 2048;
 // Up to this hidden size, a weight gradient has too few tiles to keep a GPU busy.
 constexpr int64_t kNarrowModel = 512;
 
-// The allocator maps memory in pages of 20 MB, and tensors that come and go leave holes in them.
+// The allocator maps memory in pages of 20 MB, for each stream, and tensors that come and go leave
+// holes in them.
 int64_t Slack(int64_t memory_bytes) {
-  return std::min<int64_t>(memory_bytes / 20, 256 << 20) + memory_bytes / 200;
+  return std::clamp<int64_t>(memory_bytes / 20, 64 << 20, 256 << 20) + memory_bytes / 200;
 }
 
 // The least memory that leaves this much beside its slack.
