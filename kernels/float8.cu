@@ -64,8 +64,7 @@ __device__ void QuantizeRow(const QuantizeArgs& args, int64_t index, const float
   Packed<T> held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (first + i * stride < args.width)
-      held[i] = LoadPacked<T>(args.x, row + first + i * stride);
+    if (first + i * stride < args.width) held[i] = LoadPacked<T>(args.x, row + first + i * stride);
   }
   float top = kSmallestMagnitude;
 #pragma unroll

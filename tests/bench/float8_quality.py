@@ -51,6 +51,8 @@ def main() -> int:
         }
         variants: dict[str, dict[str, Any]] = {
             "full": {"optimizer.learning_rate": 2e-4},
+            # Short enough for factors, and so for FP8 inside the update.
+            "full, short steps": {"optimizer.learning_rate": 1e-4, "train.batch_size": 2},
             "lora": {"lora": {}},
         }
         for name, keys in variants.items():
