@@ -97,6 +97,13 @@ __device__ inline void AwaitPreviousKernel() {
 #endif
 }
 
+// Starts bringing whole 16-byte chunks to the L2 cache. Only Hopper does.
+__device__ inline void PrefetchBytes(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 inline void CheckLaunch(const char* kernel) {
   const cudaError_t error = cudaGetLastError();
   if (error != cudaSuccess) {

@@ -32,7 +32,7 @@ struct AdamWEpilogue : PlainEpilogue<AdamWEpilogue> {
 
   __device__ void Prefetch(Place at, int count) const {
     for (const void* array : {args.weights, args.first_moment, args.second_moment}) {
-      PrefetchRow(static_cast<const BFloat16*>(array) + OffsetOf(at), count);
+      PrefetchBytes(static_cast<const BFloat16*>(array) + OffsetOf(at), 2 * count);
     }
   }
 

@@ -60,10 +60,6 @@ __device__ inline Vector LoadInOrder(Shared from) {
   return x;
 }
 
-__device__ inline void PrefetchRow(const BFloat16* start, int columns) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(2 * columns));
-}
-
 template <typename L, typename Epilogue>
 class Finisher {
  public:

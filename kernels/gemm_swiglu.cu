@@ -41,7 +41,7 @@ struct SwigluBackward : PlainEpilogue<SwigluBackward>, SwigluArrays {
     return {LoadInOrder(Input(0, at)), LoadInOrder(Input(1, at)), ScaleAt(at)};
   }
   __device__ void Prefetch(Place at, int columns) const {
-    for (int part = 0; part < 2; ++part) PrefetchRow(Input(part, at), columns);
+    for (int part = 0; part < 2; ++part) PrefetchBytes(Input(part, at), 2 * columns);
   }
 
   __device__ void Finish(const Vector* outputs, const Inputs& in, Place at) const {

@@ -53,6 +53,12 @@ struct Tiling {
     const int left_over = tiles % clusters;
     if (!narrow && 2 * left_over <= clusters) first_halved = tiles - left_over;
     clusters = std::min(clusters, first_halved == 0 ? 2 * tiles : tiles);
+    // A round that takes whole columns of a band reads less, which is worth a few idle clusters.
+    const int down = CeilDiv(std::min(rows, band_rows), kTileRows * blocks);
+    const int even = std::max(down, clusters / down * down);
+    if (first_halved == INT32_MAX && CeilDiv(tiles, even) == CeilDiv(tiles, clusters)) {
+      clusters = std::min(clusters, even);
+    }
   }
 
   // A cluster's count as one.

@@ -121,7 +121,6 @@ struct BackwardRow {
   float inverse_rms;
 
   __device__ void Read(const RmsNormBackwardArgs& args, int64_t index) {
-    if (index >= args.rows) return;
     inverse_rms = args.inverse_rms[index];
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
@@ -133,21 +132,38 @@ struct BackwardRow {
       if (args.carry) carries[i] = Carries::At(args.carry, offset);
     }
   }
+
+  // A thread to each of the four arrays.
+  __device__ static void Prefetch(const RmsNormBackwardArgs& args, int64_t index) {
+    if (threadIdx.x >= 4 || index >= args.rows) return;
+    const void* array = threadIdx.x == 0   ? args.x
+                        : threadIdx.x == 1 ? args.gradient
+                        : threadIdx.x == 2 ? args.d_residual
+                                           : args.carry;
+    const int bytes = args.width * (threadIdx.x < 3 ? sizeof(T) : 1);
+    if (array && bytes % 16 == 0)
+      PrefetchBytes(static_cast<const char*>(array) + index * bytes, bytes);
+  }
 };
 
-// To sum the weight's gradient, a block takes rows in turn, and loads the next while it works on
-// one. For a frozen weight it takes one row, and twice as many blocks fit.
 template <typename T, bool kFrozen>
-__global__ void __launch_bounds__(kMaxThreads, kFrozen && sizeof(T) == 2 ? 2 : 1)
+constexpr int kBackwardRegisters = sizeof(T) == 4 ? 128 : (kFrozen ? 64 : 80);
+// As many as a multiprocessor has registers for, with a 16-bit weight that trains.
+constexpr int kSummingThreads = 768;
+
+// To sum the weight's gradient, a block takes rows in turn. For a frozen weight it takes one row,
+// and more blocks fit.
+template <typename T, bool kFrozen>
+__global__ void __maxnreg__((kBackwardRegisters<T, kFrozen>))
     RmsNormBackwardKernel(const RmsNormBackwardArgs args) {
   AwaitPreviousKernel();
   Floats d_weight[kItems] = {};
-  BackwardRow<T> next;
-  next.Read(args, blockIdx.x);
   for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
     const int64_t row = index * args.width;
-    const auto [x, dy, d_residual, carries, inverse_rms] = next;
-    if (!kFrozen) next.Read(args, index + gridDim.x);
+    BackwardRow<T> inputs;
+    inputs.Read(args, index);
+    if (!kFrozen) inputs.Prefetch(args, index + gridDim.x);
+    const auto& [x, dy, d_residual, carries, inverse_rms] = inputs;
     float along = 0;
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {
@@ -192,7 +208,8 @@ void AddRmsNorm(const AddRmsNormArgs& args, Stream stream) {
 
 int RmsNormBackwardParts(int64_t rows, int width) {
   // As many blocks as are resident at once: more would only add parts to sum.
-  return std::min<int64_t>(rows, Multiprocessors() * (kMaxThreads / NormThreads(width)));
+  return std::min<int64_t>(rows,
+                           Multiprocessors() * std::min(16, kSummingThreads / NormThreads(width)));
 }
 
 void RmsNormBackward(const RmsNormBackwardArgs& args, Stream stream) {
