@@ -61,6 +61,22 @@ bool Parity::passed() const {
   return loss_passed && std::ranges::all_of(parameters, &ParameterError::passed);
 }
 
+std::string Parity::DescribeFailures() const {
+  std::vector<double> ratios;
+  for (const ParameterError& error : parameters) {
+    if (!(error.reference_from_float32 > 0)) continue;
+    const double ratio = error.from_float32 / error.reference_from_float32;
+    ratios.push_back(std::isnan(ratio) ? INFINITY : ratio);
+  }
+  const int64_t failed = std::ranges::count(parameters, false, &ParameterError::passed);
+  if (failed == 0 || ratios.empty()) return "";
+  std::ranges::sort(ratios);
+  return fmt::format(
+      "{} of {} gradients failed. As a multiple of the reference's, their distance from float32 is "
+      "{:.2f} at the median of all, and {:.2f} at most\n",
+      failed, parameters.size(), ratios[ratios.size() / 2], ratios.back());
+}
+
 Parity JudgeParity(const model::ModelLayout& layout, at::ScalarType type, const Gradients& fast,
                    const Gradients& reference, const Gradients& float32) {
   const bool exact = type == at::kFloat;

@@ -24,6 +24,8 @@ struct Parity {
   std::vector<ParameterError> parameters;
 
   bool passed() const;
+  // What tells a fault from rounding's scatter. Empty if every gradient passed, or in float32.
+  std::string DescribeFailures() const;
 };
 
 // Holds the fast path to the reference, by the rule for its precision.

@@ -127,7 +127,7 @@ std::string Summarize(const Json& report, const Parity& parity) {
                         figures["tokens_per_second"].get<double>(),
                         figures["start_up_seconds"].get<double>());
   }
-  return text +
+  return text + parity.DescribeFailures() +
          fmt::format(
              "The fast path is {:.2f} times as fast. Its largest gradient error is {:.2e}, in {}\n",
              number("/speed_up"), worst.from_reference, worst.name);

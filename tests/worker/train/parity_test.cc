@@ -44,6 +44,17 @@ TEST_F(ParityTest, BeingAsCloseToFloat32AsTheReferenceIsEnough) {
   EXPECT_EQ(Failures(at::kBFloat16, 1.03, 0.96), "");
 }
 
+TEST_F(ParityTest, AFailureSaysHowFarOffItIsBesideTheReference) {
+  const auto described = [&](at::ScalarType type, double fast, double reference) {
+    return JudgeParity(layout_, type, With(fast), With(reference), With(1)).DescribeFailures();
+  };
+  EXPECT_TRUE(described(at::kBFloat16, 1.06, 0.96).starts_with("1 of "));
+  EXPECT_TRUE(described(at::kBFloat16, 1.06, 0.96).ends_with("1.50 at most\n"));
+  EXPECT_TRUE(described(at::kBFloat16, NAN, 0.96).ends_with("inf at most\n"));
+  EXPECT_EQ(described(at::kBFloat16, 1.03, 0.96), "");
+  EXPECT_EQ(described(at::kFloat, 1.06, 1), "");
+}
+
 TEST_F(ParityTest, AWrongLossFails) {
   Gradients fast = With(1);
   fast.loss += 1e-3;
