@@ -175,8 +175,7 @@ class KernelTimer {
     double seconds = product / Gain();
     const bool sparse = linear.weight.shape.size() == 3;
     if (layout_.float8) {
-      const bool frozen = layout_.adapter && !sparse;
-      if (frozen && !storage_.keeps_float8) {
+      if (layout_.adapter && !sparse && !storage_.keeps_float8) {
         seconds += kernels::TransposingPays(tokens_) ? weights : kTurning * seconds;
       } else if (sparse || storage_.factored) {
         seconds += kTurning * seconds;

@@ -45,7 +45,7 @@ OpenGradient GradientStore::Open(UnitId unit) {
   const int64_t first_unwritten = shape.has_gaps ? 0 : shape.size - first;
   if (first_unwritten < whole.numel()) whole.slice(0, first_unwritten).zero_();
   // The embedding adds to a tied head's product.
-  const bool final = !accumulating_ && world_.size() == 1 && unit > 0 && !plan_.factored;
+  const bool final = !accumulating_ && world_.size() == 1 && unit > 0;
   return {.sink = {whole, /*accumulate=*/false},
           .first = first,
           .factors_end = plan_.multiplies_beside ? shape.matrices_end : first,
@@ -158,7 +158,7 @@ void GradientStore::SquareTheRest(UnitId unit, const Tensor& part) {
 }
 
 Tensor GradientStore::SquaresOfUpdate() const {
-  return plan_.factored && !plan_.NeedsGrams() ? squares_of_[kCompute] : Tensor();
+  return plan_.factored && !plan_.clips ? squares_of_[kCompute] : Tensor();
 }
 
 void GradientStore::FinishStep() {
